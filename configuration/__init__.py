@@ -1,0 +1,1 @@
+"""One config class a family: stock's, plus validation."""
