@@ -1,0 +1,191 @@
+"""What Numba lacks: 16-bit floats, pointer arithmetic and explicit vectors, written as portable LLVM IR."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .cpu_launch import BFLOAT16, FLOAT16, helper
+
+try:
+    import numpy as np
+    from llvmlite import ir
+    from numba import config, types
+    from numba.core import cgutils
+    from numba.core.codegen import get_host_cpu_features
+    from numba.extending import intrinsic
+except ImportError as error:
+    raise ImportError("Numba is not installed") from error
+
+FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+if "+sse2" in FEATURES and not {"+avx2", "+fma", "+f16c"} <= set(FEATURES):
+    raise ImportError("this x86 processor lacks AVX2")
+LANES = 16 if "+avx512bw" in FEATURES else 8
+HAS_BF16_DOT = "+avx512bf16" in FEATURES
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(b, types, *values)` callable from kernels; `result` maps the argument types to the result's."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def typer(_: Any, *kinds: Any) -> Any:
+            def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                value = emit(Builder(builder), kinds, *cgutils.unpack_tuple(builder, packed[0]))
+                return context.get_dummy_value() if value is None else value
+
+            return result(*kinds)(types.StarArgTuple(kinds)), generate
+
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+class Builder:
+    """llvmlite's IR builder, with the vector idioms that the kernels share."""
+
+    def __init__(self, builder: Any) -> None:
+        self.ir = builder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ir, name)
+
+    def intrinsic(self, name: str, result: Any, *values: Any) -> Any:
+        signature = ir.FunctionType(result, [value.type for value in values])
+        return self.call(cgutils.get_or_insert_function(self.module, signature, name), values)
+
+    def at(self, pointer: Any, offset: Any) -> Any:
+        return self.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+
+    def pick(self, first: Any, lanes: Sequence[int], second: Any = None) -> Any:
+        return self.shuffle_vector(first, first if second is None else second, ir.VectorType(I32, len(lanes))(lanes))
+
+    def splat(self, value: Any, lanes: int = LANES) -> Any:
+        return self.pick(self.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * lanes)
+
+    def read(self, pointer: Any, lanes: int = LANES, count: Any = None) -> Any:
+        """A vector from memory. With `count`, only that many elements are touched and the rest are zero."""
+        element = pointer.type.pointee
+        vector = ir.VectorType(element, lanes)
+        pointer = self.bitcast(pointer, vector.as_pointer())
+        if count is None:
+            return self.load(pointer, align=1)
+        indices = ir.VectorType(I32, lanes)(list(range(lanes)))
+        mask = self.icmp_signed("<", indices, self.splat(self.trunc(count, I32), lanes))
+        name = f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0"
+        return self.intrinsic(name, vector, pointer, I32(1), mask, vector(None))
+
+    def write(self, pointer: Any, vector: Any) -> None:
+        self.store(vector, self.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+    def widen(self, value: Any, kind: Any) -> Any:
+        """A stored scalar or vector as float32."""
+
+        def shaped(element: Any) -> Any:
+            return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+        if kind == BFLOAT16:
+            return self.bitcast(self.shl(self.zext(value, shaped(I32)), shaped(I32)(16)), shaped(F32))
+        if kind == FLOAT16:
+            return self.fpext(self.bitcast(value, shaped(ir.HalfType())), shaped(F32))
+        return value
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self.intrinsic(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+    def dot_pairs(self, a: Any, b: Any, c: Any) -> Any:
+        """`c` plus, in each lane, the products of two bfloat16 pairs."""
+        return self.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, a, b)
+
+    def totals(self, vectors: list[Any]) -> Any:
+        """A vector whose lane i is the sum of `vectors[i]`. There are at most LANES of them."""
+        even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+        for _ in range(LANES.bit_length() - 1):
+            pairs = zip(vectors[::2], [*vectors[1::2], FLOATS(None)])
+            vectors = [self.fadd(self.pick(a, list(even), b), self.pick(a, list(odd), b)) for a, b in pairs]
+        return vectors[0]
+
+    def prefetch(self, pointer: Any) -> None:
+        read, into_l1, data = I32(0), I32(3), I32(1)
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.bitcast(pointer, I8.as_pointer()), read, into_l1, data)
+
+
+@primitive(lambda pointer, offset: pointer)
+def at(b: Builder, kinds: Any, pointer: Any, offset: Any) -> Any:
+    return b.at(pointer, offset)
+
+
+@primitive(lambda like, address: like)
+def pointer_to(b: Builder, kinds: Any, like: Any, address: Any) -> Any:
+    return b.inttoptr(address, like.type)
+
+
+@primitive(lambda pointer, index: types.float32)
+def load(b: Builder, kinds: Any, pointer: Any, index: Any) -> Any:
+    return b.widen(b.load(b.at(pointer, index)), kinds[0].dtype)
+
+
+@primitive(lambda pointer, index, value: types.void)
+def store(b: Builder, kinds: Any, pointer: Any, index: Any, value: Any) -> None:
+    """Round a float32 to nearest even."""
+    if kinds[0].dtype == BFLOAT16:
+        bits = b.bitcast(value, I32)
+        rounded = b.lshr(b.add(b.add(bits, I32(0x7FFF)), b.and_(b.lshr(bits, I32(16)), I32(1))), I32(16))
+        value = b.trunc(b.select(b.fcmp_unordered("uno", value, value), I32(0x7FC0), rounded), I16)
+    elif kinds[0].dtype == FLOAT16:
+        value = b.bitcast(b.fptrunc(value, ir.HalfType()), I16)
+    b.store(value, b.at(pointer, index))
+
+
+@primitive(lambda pointer, count: pointer)
+def scratch(b: Builder, kinds: Any, like: Any, count: Any) -> Any:
+    """Stack memory for a constant `count` of elements of `like`'s type."""
+    with b.goto_entry_block():
+        memory = b.alloca(like.type.pointee, kinds[1].literal_value)
+    memory.align = 64
+    return memory
+
+
+@primitive(lambda count: types.CPointer(types.float32))
+def float_scratch(b: Builder, kinds: Any, count: Any) -> Any:
+    with b.goto_entry_block():
+        memory = b.alloca(F32, kinds[0].literal_value)
+    memory.align = 64
+    return memory
+
+
+@primitive(lambda counter: types.int64)
+def _increment(b: Builder, kinds: Any, counter: Any) -> Any:
+    return b.atomic_rmw("add", counter, I64(1), "monotonic")
+
+
+@helper
+def next_ticket(counter: Any, tickets: int, workers: int) -> int:
+    """Hands out work as threads ask for it, since cores differ in speed. The last to ask resets the counter."""
+    ticket = _increment(counter)
+    if ticket == tickets + workers - 1:
+        counter[0] = 0
+    return ticket
+
+
+@primitive(lambda a, b: types.float32)
+def larger(b: Builder, kinds: Any, first: Any, second: Any) -> Any:
+    """A maximum whose loops vectorise, unlike Python's."""
+    return b.intrinsic("llvm.maximum.f32", F32, first, second)
+
+
+@primitive(lambda x: types.float32)
+def exp_negative(b: Builder, kinds: Any, x: Any) -> Any:
+    """exp(x) for x <= 0 to within float32 rounding, as arithmetic that vectorises."""
+
+    def fma(first: Any, second: Any, third: Any) -> Any:
+        return b.intrinsic("llvm.fma.f32", F32, first, second, third)
+
+    x = b.select(b.fcmp_ordered("<", x, F32(-87.0)), F32(-87.0), x)
+    whole = F32(1.5 * 2**23)  # adding this rounds to an integer, and leaves it in the low bits
+    shifted = fma(x, F32(1 / np.log(2)), whole)
+    power = b.fsub(shifted, whole)
+    rest = fma(power, F32(0.693359375 - np.log(2)), fma(power, F32(-0.693359375), x))
+    series = F32(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = fma(series, rest, F32(1 / factorial))
+    return b.fmul(series, b.bitcast(b.shl(b.add(b.bitcast(shifted, I32), I32(127)), I32(23)), F32))
