@@ -1,0 +1,176 @@
+"""The base class of every model here: how it is built, loaded and saved."""
+
+import copy
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import initialization as init
+
+from .backend import BACKENDS, DEFAULT_ATTENTION, FLASH, Backend, Engine
+from .checkpoint import HUB_ARGUMENTS
+from .checkpoint_checks import Contents
+from .layers import Rope
+from .layers_moe import CorrectionBias, Router, StackedExperts
+from .layers_mtp import MultiTokenHead
+from .loading import Load, reshape_modules
+from .remote_code import auto_map, code_files
+
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+NOT_FOR_THE_CONFIG = (*HUB_ARGUMENTS, "dtype", "torch_dtype", "quantization_config", "trust_remote_code", "gguf_file")
+
+
+class FlashPreTrainedModel(PreTrainedModel):
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _skip_keys_device_placement = ["cache", "past_key_values"]
+    _supports_flash_attn = _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
+    _can_compile_fullgraph = True
+
+    def __init__(self, config: Any) -> None:
+        config = self.own_config(config)
+        config.check()
+        super().__init__(config)
+
+    @classmethod
+    def own_config(cls, config: Any) -> Any:
+        """Stock's config class is welcome too."""
+        if hasattr(config, "head_size"):
+            return config
+        own = cls.config_class.from_dict(config.to_dict())
+        own._attn_implementation = config._attn_implementation
+        return own
+
+    def finish(self, contents: Contents | None) -> None:
+        """The last step of every `__init__`."""
+        if contents:
+            reshape_modules(self, contents)
+        self.post_init()
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, Rope):
+            init.copy_(module.inv_freq, module.frequencies()[0])
+        elif isinstance(module, CorrectionBias):
+            init.zeros_(module.e_score_correction_bias)
+        elif isinstance(module, (Router, StackedExperts, MultiTokenHead)):
+            for weight in module.parameters(recurse=False):
+                if weight.ndim == 1:
+                    init.ones_(weight)
+                else:
+                    init.normal_(weight, std=self.config.initializer_range)
+
+    # Backends
+
+    def set_backend(self, name: str) -> None:
+        """The default, "auto", takes the fastest kernels that apply. "numba" and "triton" raise if they cannot run."""
+        if name not in BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}")
+        self.base_model.engine.requested = name
+
+    @property
+    def last_backend(self) -> Backend | None:
+        """What the latest forward pass ran on."""
+        engine: Engine = self.base_model.engine
+        return engine.last
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        if (attn_implementation or DEFAULT_ATTENTION).removeprefix("paged|") in (DEFAULT_ATTENTION, FLASH):
+            return attn_implementation or DEFAULT_ATTENTION  # neither needs the flash-attn package
+        return super()._check_and_adjust_attn_implementation(attn_implementation, *args, **kwargs)
+
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return True
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return cls.config_class.model_type == "ernie4_5_moe"
+
+    # Loading and saving
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Any,
+        *args: Any,
+        config: Any = None,
+        backend: str = "auto",
+        experts_on_demand: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As in transformers, after checking the checkpoint against its config.
+
+        `experts_on_demand` leaves the routed experts in the checkpoint's files; by default, if memory is short.
+        """
+        source, hub = pretrained_model_name_or_path, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
+        if not isinstance(config, PreTrainedConfig):
+            passed = {key: kwargs.pop(key) for key in NOT_FOR_THE_CONFIG if key in kwargs}
+            config, unused = cls.config_class.from_pretrained(
+                config or source, return_unused_kwargs=True, **hub, **kwargs
+            )
+            kwargs = unused | passed
+        config = cls.own_config(copy.deepcopy(config))
+        config.check()
+        check_split(config, kwargs)
+
+        load, wants_report = Load(source, config, kwargs, experts_on_demand), kwargs.pop("output_loading_info", False)
+        model, report = super().from_pretrained(
+            source, *args, config=config, contents=load.contents, output_loading_info=True, **kwargs
+        )
+        load.finish(model, report["missing_keys"])
+        model.set_backend(backend)
+        return (model, report) if wants_report else model
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
+        """As in transformers, with the code. Old files are replaced only once the new ones are whole: they may be
+        the very files that the weights are mapped from."""
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        repo = {key: kwargs.pop(key) for key in ("repo_id", "private", "commit_message", "create_pr") if key in kwargs}
+        if len(args) < 4:
+            kwargs.setdefault("max_shard_size", "5GB")  # larger files cannot be mapped on a small machine
+        self.config.auto_map = auto_map(self.config_class)
+        is_main = args[0] if args else kwargs.get("is_main_process", True)
+        is_shared = getattr(self, "_device_mesh", None) is not None  # the ranks must all name the same folder
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
+            staging = folder if is_shared else Path(temporary)
+            writes = self.should_save_on_this_rank(is_main)
+            if writes and not getattr(self, "_hf_peft_config_loaded", False):
+                for name, text in code_files(self.config.model_type).items():
+                    (staging / name).write_text(text, encoding="utf-8", newline="\n")
+            super().save_pretrained(staging, *args, **kwargs)
+            names = [path.name for path in staging.iterdir() if path.is_file()]
+            if writes and not is_shared:
+                for name in names:
+                    os.replace(staging / name, folder / name)
+                if any(map(WEIGHT_FILE.fullmatch, names)):
+                    for stale in [p for p in folder.iterdir() if WEIGHT_FILE.fullmatch(p.name) and p.name not in names]:
+                        stale.unlink()
+        if push_to_hub and writes:
+            api = HfApi(token=kwargs.get("token"))
+            created = api.create_repo(
+                repo.pop("repo_id", folder.name), private=repo.pop("private", None), exist_ok=True
+            )
+            api.upload_folder(repo_id=created.repo_id, folder_path=folder, allow_patterns=names, **repo)
+
+
+def check_split(config: Any, arguments: dict[str, Any]) -> None:
+    """A tensor-parallel split must give every rank whole heads and an equal share of every MLP."""
+    distributed = arguments.get("distributed_config")
+    automatic = int(os.environ.get("WORLD_SIZE", 1)) if arguments.get("tp_plan") else 1
+    ranks = getattr(distributed, "tp_size", None) or arguments.get("tp_size") or automatic
+    if ranks > 1 and getattr(config, "quantization_config", None):
+        raise ValueError("a quantised checkpoint cannot be split by tensor parallelism; use device_map")
+    for key in ("num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
+        if getattr(config, key, ranks) % ranks:
+            raise ValueError(
+                f"cannot split over {ranks} ranks: {key} is {getattr(config, key)}, not a multiple of {ranks}"
+            )
