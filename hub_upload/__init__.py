@@ -1,0 +1,1 @@
+"""Building, checking and publishing remote-code repos."""

@@ -1,0 +1,68 @@
+import json
+import os
+import tempfile
+
+# Before transformers is imported: remote code loaded by the tests stays out of the user's cache.
+os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp(prefix="exaone-ernie-modules-"))
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from tiny import tiny_config
+
+from exaone_ernie.hub_upload.random_weights import write_random_checkpoint
+from exaone_ernie.hub_upload.stand_in import write_stand_in
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(name, **config)` is a folder of random weights, shared between tests: do not change it."""
+    folders = {}
+
+    def make(name, seed=0, shard_bytes=1 << 30, **overrides):
+        key = json.dumps([name, seed, shard_bytes, overrides])
+        if key not in folders:
+            folder = tmp_path_factory.mktemp("checkpoint") / name
+            folders[key] = write_random_checkpoint(tiny_config(name, **overrides), folder, seed, shard_bytes)
+        return folders[key]
+
+    return make
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """Caches that grow and wrap, and prompts that split into chunks, within a few tokens."""
+    monkeypatch.setattr("exaone_ernie.modeling.cache_storage.SMALLEST_BUCKET", 4)
+    monkeypatch.setattr("exaone_ernie.modeling.ops.Ops.prefill_chunk", 13)
+
+
+@pytest.fixture
+def said(monkeypatch):
+    """What the models have logged."""
+    messages = []
+    monkeypatch.setattr("exaone_ernie.modeling.backend.logger.warning", messages.append)
+    return messages
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The trained stand-in, shared between tests: do not change it."""
+    return write_stand_in(tmp_path_factory.mktemp("stand-in") / "stand-in")
