@@ -49,7 +49,8 @@ def check_tensors(config: Any, tensors: dict[str, Stored], check_shapes: bool = 
         )
 
     for name, tensor in stored.items():
-        if name in wanted and tensor.dtype not in FLOATS and not name.endswith(("weight_packed", "weight_shape")):
+        is_packing = contents.packed and name.endswith(("weight_packed", "weight_shape"))
+        if tensor.dtype not in FLOATS and not is_packing and (name in wanted or _is_in_use(name, config)):
             raise ValueError(
                 f"{full_names[name]} in {tensor.file} is stored as {tensor.dtype}, "
                 "but config.json has no quantization_config that says how to read it"
