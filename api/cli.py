@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import NoReturn
 
 SOURCE = "a Hub id or a folder"
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -15,8 +16,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def add_card_options(add: Callable[..., object]) -> None:
+    add("--base-model", metavar="ID", help="for the card: the Hub id of the model that this one comes from")
+    add("--verification", metavar="FILE", help="for the card: figures that `verify --json` wrote for these weights")
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="exaone-ernie", description="EXAONE 4.0 and ERNIE 4.5 as remote code.")
+    parser = Parser(prog="exaone-ernie", description="EXAONE 4.0 and ERNIE 4.5 as remote code.")
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -30,6 +41,36 @@ def make_parser() -> argparse.ArgumentParser:
     add("source", metavar="SOURCE", help=SOURCE)
     add("out", metavar="OUT", help="the folder to create")
     add("--revision", help="the branch, tag or commit of a Hub source")
+    add_card_options(add)
+
+    add = command("push", "hub_upload.push:push", "publish a remote-code repo on the Hub, in one commit")
+    add("source", metavar="SOURCE", help=SOURCE)
+    add("repo_id", metavar="REPO_ID", help="the repo to create or update, as owner/name")
+    add("--revision", help="the branch, tag or commit of a Hub source")
+    add("--public", action="store_true", help="make a new repo public (default: private)")
+    add("--force", action="store_true", help="replace different weights in an existing repo")
+    add("--dry-run", action="store_true", help="list what would happen, and change nothing")
+    add("--create-pr", action="store_true", help="open a pull request instead of committing to main")
+    add_card_options(add)
+
+    add = command("verify", "hub_upload.verify:verify", "compare with stock transformers on your weights and hardware")
+    add("model", metavar="MODEL", help=SOURCE)
+    add("--revision", help="the branch, tag or commit of a Hub model")
+    add("--dtype", choices=DTYPES, default="auto", help="default: the checkpoint's own")
+    add("--device", help="default: every accelerator, then cpu, then disk")
+    add("--prompt-tokens", type=positive, help="default: 128, or enough to pass a sliding window")
+    add("--new-tokens", type=positive, default=32, help="steps of cached decode (default: %(default)s)")
+    add("--json", dest="report_file", metavar="FILE", help="also write the figures and the weights' hashes here")
+
+    add = command("chat", "chat:chat", "chat in the terminal, or answer a prompt that is piped in")
+    add("model", metavar="MODEL", help=SOURCE)
+    add("--revision", help="the branch, tag or commit of a Hub model")
+    add("--dtype", choices=DTYPES, default="auto", help="default: the checkpoint's own")
+    add("--device", help="default: every accelerator, then cpu")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="reason before answering (default: the template's)")
+    add("--greedy", action="store_true", help="take the likeliest token (default: the model's own sampling)")
+    add("--max-new-tokens", type=positive, help="the longest answer (default: the model's own, else the context limit)")
 
     add = command("quantize", "hub_upload.quantize:quantize", "write a smaller remote-code repo, with packed weights")
     add("source", metavar="SOURCE", help=SOURCE)
@@ -68,6 +109,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if debug:
             raise
-        print("exaone-ernie: error:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
+        from .hub_upload.hub_errors import one_line
+
+        print("exaone-ernie: error:", one_line(error), file=sys.stderr)
         return 1
     return result if isinstance(result, int) else 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from .hub_errors import retrying
 from .repo import Repo
 
 
@@ -31,10 +32,9 @@ def new_folder(out: str | Path) -> Iterator[Path]:
 def copy_files(repo: Repo, names: Iterable[str], folder: Path) -> None:
     """Copies, never links: a later save into the new folder must not reach the source."""
     for name in names:
-        path = repo.source.fetch(name)
-        if path is None:
-            raise FileNotFoundError(f"{name} has disappeared from {repo.source.source}")
+        path = repo.path(name)
         size = path.stat().st_size
+        (folder / name).parent.mkdir(exist_ok=True)
         with (
             path.open("rb") as source,
             (folder / name).open("wb") as target,
@@ -50,8 +50,12 @@ def write_files(files: dict[str, str], folder: Path) -> None:
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def build(source: str | Path, out: str | Path, **hub: Any) -> Path:
-    repo = Repo.of(source, **hub)
+def build(
+    source: str | Path, out: str | Path, base_model: str | None = None, verification: str | None = None, **hub: Any
+) -> Path:
+    repo = retrying(lambda: Repo.of(source, **hub))
+    repo.base_model, repo.verification = base_model, verification
+    repo.warn_of_gaps()
     with new_folder(out) as folder:
         write_files(repo.written_files(), folder)
         copy_files(repo, [*repo.companion_files(), *repo.weight_files()], folder)

@@ -1,0 +1,179 @@
+"""Streaming chat in the terminal."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import TextIOWrapper
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, DynamicCache, StoppingCriteria, TextStreamer
+
+from . import from_pretrained
+from .hub_upload.companions import VOCABULARIES
+from .hub_upload.families import parse_config
+from .modeling.checkpoint import Checkpoint
+from .modeling.compat import CACHE
+
+
+class Interrupt(StoppingCriteria):
+    """Turns Ctrl-C into a stop between two tokens, which leaves the cache whole. A second Ctrl-C does not wait."""
+
+    pressed = False
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        return torch.full((len(input_ids),), self.pressed, device=input_ids.device)
+
+    def press(self, *_: object) -> None:
+        if self.pressed:
+            raise KeyboardInterrupt
+        self.pressed = True
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+            yield
+            return
+        previous = signal.signal(signal.SIGINT, self.press)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+
+class Answer(TextStreamer):
+    """Prints whole characters as they come. Only the end marks are dropped: a template may look for `</think>`."""
+
+    def __init__(self, tokenizer: Any, ends: list[int]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
+        self.ends, self.text = ends, ""
+
+    def put(self, value: Tensor) -> None:
+        if self.next_tokens_are_prompt or value.item() not in self.ends:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        text = text.rstrip("\ufffd") if stream_end else text  # an answer can be cut in the middle of a character
+        self.text += text
+        super().on_finalized_text(text, stream_end)
+
+
+class Conversation:
+    def __init__(
+        self, model: Any, tokenizer: Any, system: str | None = None, thinking: bool | None = None, **generation: Any
+    ) -> None:
+        self.model, self.tokenizer, self.generation = model, tokenizer, generation
+        self.template_options = {} if thinking is None else {"enable_thinking": thinking}
+        self.messages = [{"role": "system", "content": system}] if system else []
+        self.cache: Any = None
+        self.cached: list[int] = []
+
+    def ask(self, text: str) -> str:
+        """Streams the answer to standard output, and returns it."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt = self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **self.template_options
+        )
+        defaults, limit = self.model.generation_config, self.model.config.max_position_embeddings
+        if len(prompt) >= limit:
+            raise ValueError(f"a conversation of {len(prompt)} tokens leaves no room in the context limit of {limit}")
+        longest = self.generation.get("max_new_tokens") or defaults.max_new_tokens or limit
+        ends = self.tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
+        options = self.generation | {"max_new_tokens": min(longest, limit - len(prompt)), "eos_token_id": ends}
+        answer, interrupt = Answer(self.tokenizer, ends if isinstance(ends, list) else [ends]), Interrupt()
+        ids = torch.tensor([prompt], device="cpu" if self.model.device.type == "meta" else self.model.device)
+        self.rewind_to(prompt)
+        try:
+            with interrupt.listening():
+                output = self.model.generate(
+                    ids,
+                    attention_mask=torch.ones_like(ids),
+                    streamer=answer,
+                    stopping_criteria=[interrupt],
+                    use_cache=True,
+                    cache_implementation=None,  # a checkpoint's own choice cannot be combined with a given cache
+                    return_dict_in_generate=False,
+                    **{CACHE: self.cache},
+                    **options,
+                )
+            self.cached = output[0, : self.cache.get_seq_length()].tolist()
+        except KeyboardInterrupt:
+            answer.end()
+        self.messages = [*messages, {"role": "assistant", "content": answer.text}]
+        return answer.text
+
+    def rewind_to(self, prompt: list[int]) -> None:
+        """Keep the part of the cache that `prompt` starts with. Templates rewrite past turns, dropping thoughts."""
+        cached, self.cached = self.cached, []  # unknown until this turn has ended well
+        pairs = list(zip(cached, prompt[:-1]))
+        shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        if shared:
+            with suppress(ValueError, RuntimeError):  # sliding layers may have let go of the keys before that point
+                if shared < len(cached):
+                    self.cache.crop(shared - len(cached))
+                return
+        self.cache = DynamicCache(config=self.model.config)
+
+
+def chat(
+    model: str | Path,
+    revision: str | None = None,
+    dtype: str = "auto",
+    device: str | None = None,
+    system: str | None = None,
+    thinking: bool | None = None,
+    greedy: bool = False,
+    max_new_tokens: int | None = None,
+) -> None:
+    # Pipes otherwise take the locale's encoding, which on Windows holds neither Korean nor Chinese.
+    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
+        if isinstance(stream, TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding=encoding)
+    piped = None if sys.stdin.isatty() else sys.stdin.read().strip()
+    if piped == "":
+        raise ValueError("the prompt on standard input is empty")
+
+    tokenizer = load_tokenizer(model, revision)
+    if thinking is not None and "enable_thinking" not in tokenizer.get_chat_template():
+        raise ValueError(f"the chat template of {model} has no switch for thinking")
+    loaded = from_pretrained(model, revision=revision, dtype=dtype, device_map=device or "auto")
+    options = {"do_sample": False} if greedy else {}
+    conversation = Conversation(loaded, tokenizer, system, thinking, max_new_tokens=max_new_tokens, **options)
+    if piped:
+        conversation.ask(piped)
+    else:
+        converse(conversation)
+
+
+def load_tokenizer(model: str | Path, revision: str | None) -> Any:
+    """Before the weights, so that a model that cannot chat is refused at once."""
+    checkpoint = Checkpoint(model, revision=revision)
+    config = parse_config(checkpoint.config())
+    if not any(map(checkpoint.at_hand, VOCABULARIES)) and VOCABULARIES.isdisjoint(checkpoint.file_names()):
+        raise ValueError(f"{model} has no tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, config=config, trust_remote_code=False)
+    if not tokenizer.chat_template:
+        raise ValueError(f"{model} has no chat template")
+    return tokenizer
+
+
+def converse(conversation: Conversation) -> None:
+    with suppress(ImportError):  # Windows edits lines without it
+        import readline  # noqa: F401
+    print("Ctrl-C stops an answer. Ctrl-D or /exit leaves.", file=sys.stderr)
+    while True:
+        try:
+            if (text := input("> ").strip()) == "/exit":
+                return
+            if text:
+                conversation.ask(text)
+        except KeyboardInterrupt:
+            print()
+        except EOFError:
+            return print()
+        except ValueError as error:
+            print(f"exaone-ernie: error: {error}", file=sys.stderr)

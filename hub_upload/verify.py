@@ -1,0 +1,195 @@
+"""Compares our models with stock transformers on the user's weights and hardware, one model in memory at a time."""
+
+import gc
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import get_max_memory
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from ..modeling.inputs import check_context
+from ..modeling.placement import DTYPES, HEADROOM, available_memory
+from .companions import VOCABULARIES
+from .families import causal_lm_class
+from .hub_errors import retrying
+from .repo import Repo, as_json
+from .verify_promise import equals_to_rounding, figures, first_difference, is_as_precise
+from .verify_trace import Ties, Trace, trace
+
+TEXT = (
+    "The ferry left before dawn, and by noon the island had sunk below the horizon. Nobody on deck spoke of turning "
+    "back. 배는 새벽이 오기 전에 떠났고, 정오가 되자 섬은 보이지 않았다. "
+    "渡船在天亮前出发。到了中午已经看不见那座岛了。 "
+    "It covers 18 nautical miles in an hour, so a crossing of 135 miles takes 135 / 18 = 7.5 hours.\n"
+    "def arrival(start, miles, knots):\n    return start + timedelta(hours=miles / knots)\n"
+    "El faro se encendió cuando llegaron al puerto. The captain wrote the time in the log, and went ashore to eat. "
+)
+PROMPT_TOKENS = 128
+KEPT = 256  # how many of a long prompt's last positions are compared
+
+
+def verify(
+    model: str | Path,
+    dtype: str = "auto",
+    device: str | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int = 32,
+    report_file: str | Path | None = None,
+    **hub: Any,
+) -> int:
+    """Prints the figures, and returns 1 if the promise is broken."""
+    if report_file and not Path(report_file).parent.is_dir():
+        raise FileNotFoundError(f"the folder of {report_file} does not exist")
+    repo = retrying(lambda: Repo.of(model, **hub))
+    architecture = (repo.settings.get("architectures") or ["ForCausalLM"])[0]
+    if not architecture.endswith("ForCausalLM"):
+        raise ValueError(f"verify compares language models, but {model} is a {architecture}")
+    window = max(filter(None, repo.config.windows), default=0)
+    prompt_tokens = prompt_tokens or max(PROMPT_TOKENS, window + PROMPT_TOKENS // 2)
+    check_context(prompt_tokens + new_tokens, repo.config)
+
+    report = Comparison(repo, dtype, device, prompt_tokens, new_tokens).report()
+    print(table(report))
+    if report_file:
+        Path(report_file).write_text(as_json(report | {"sha256": repo.identity()}), encoding="utf-8")
+    if report["broken"]:
+        print(f"exaone-ernie: error: the promise of exactness is broken {report['broken']}", file=sys.stderr)
+    return int(bool(report["broken"]))
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['dtype']} on {report['device']}, {report['prompt_tokens']} prompt tokens and {report['new_tokens']} "
+        "decoded, against stock in float32",
+        f"{'phase':9}{'model':7}{'backend':16}{'rms error':>10}{'largest':>10}{'KL':>10}{'same token':>12}",
+    ]
+    row = "{phase:9}{model:7}{backend:16}{rms_error:10.2e}{max_error:10.2e}{kl:10.2e}{agreement:12.1%}"
+    lines += map(row.format_map, report["rows"])
+    if report["ties"]:
+        lines.append(f"Ties between experts that stock was made to resolve as we did: {report['ties']}")
+    return "\n".join(lines + ([] if report["broken"] else ["The promise of exactness holds."]))
+
+
+class Comparison:
+    def __init__(self, repo: Repo, dtype: str, device: str | None, prompt_tokens: int, new_tokens: int) -> None:
+        self.repo, self.device, self.ties = repo, device, 0
+        self.has_experts = hasattr(repo.config, "moe_k")
+        self.hub = repo.source.hub | ({} if repo.source.folder else {"revision": repo.source.revision})
+        stored = next(tensor.dtype for name, tensor in repo.tensors.items() if name.endswith("layernorm.weight"))
+        self.dtype = (repo.config.dtype or DTYPES[stored]) if dtype == "auto" else getattr(torch, dtype)
+        self.pieces = list(self.tokens(prompt_tokens + new_tokens).split([prompt_tokens] + [1] * new_tokens))
+        self.kept = prompt_tokens if self.has_experts else min(prompt_tokens, KEPT)  # a tie can be anywhere
+        self.phases = {"prefill": slice(self.kept), "decode": slice(self.kept, None)}
+
+    def tokens(self, count: int) -> Tensor:
+        """Every model gets the same ones, so that an early difference cannot send them down different texts."""
+        source = self.repo.source
+        if VOCABULARIES.isdisjoint(source.file_names()):
+            return torch.randint(self.repo.config.vocab_size, (count,), generator=torch.Generator().manual_seed(0))
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.source, config=self.stock_config(), trust_remote_code=False, **self.hub
+        )
+        ids = tokenizer(TEXT)["input_ids"]
+        return torch.tensor(ids * (count // len(ids) + 1))[:count]
+
+    def report(self) -> dict[str, Any]:
+        ours = self.run("ours", self.dtype, self.trace_ours)
+        traces = {"ours": ours}
+        if self.dtype == torch.float32:
+            reference = self.run("stock", self.dtype, lambda model: self.trace_along(model, ours))
+        else:
+            traces["stock"] = self.run("stock", self.dtype, lambda model: trace(model, self.pieces, self.kept))
+            # In one pass, because offloaded weights are read again for each.
+            whole, kept = [torch.cat(self.pieces)], len(ours.logits)
+            reference = self.run("stock", torch.float32, lambda model: trace(model, whole, kept))
+        rows = [
+            {"phase": phase, "model": name, "backend": run.backends[i]}
+            | figures(run.logits[positions], reference.logits[positions])
+            for i, (phase, positions) in enumerate(self.phases.items())
+            for name, run in traces.items()
+        ]
+        faults = (self.fault(phase, ours, traces.get("stock"), reference) for phase in self.phases)
+        return {
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": self.hardware,
+            "versions": {"exaone-ernie": version("exaone-ernie")}
+            | {package.__name__: package.__version__ for package in (torch, transformers)},
+            "prompt_tokens": len(self.pieces[0]),
+            "new_tokens": len(self.pieces) - 1,
+            "rows": rows,
+            "ties": self.ties,
+            "broken": next(filter(None, faults), None),
+        }
+
+    def fault(self, phase: str, ours: Any, stock: Any, reference: Any) -> str | None:
+        """Where the promise breaks in this phase, if it does."""
+        at = self.phases[phase]
+        if stock is None:
+            if equals_to_rounding(ours.logits[at], reference.logits[at]):
+                return None
+            index, _ = first_difference(ours.states[:, at], reference.states[:, at]) or (None, None)
+        else:
+            if is_as_precise(ours.logits[at], stock.logits[at], reference.logits[at], self.has_experts):
+                return None
+            layers = enumerate(zip(ours.states[:, at], stock.states[:, at], reference.states[:, at]))
+            index = next((i for i, (a, b, c) in layers if not is_as_precise(a, b, c, self.has_experts)), None)
+        place = "the output head" if index is None else f"layer {index - 1}" if index else "the embeddings"
+        is_last = index == self.repo.config.num_hidden_layers  # transformers returns that state normalised
+        return f"in {phase}, first at {place}" + " or the final norm" * is_last
+
+    def trace_ours(self, model: Any) -> Trace:
+        """The logits come from the very path that users run, which need not be the one that records states."""
+        place = model.device
+        self.hardware = torch.cuda.get_device_name(place) if place.type == "cuda" else place.type.replace("meta", "cpu")
+        states = trace(model, self.pieces, self.kept).states
+        return replace(trace(model, self.pieces, self.kept, with_states=False), states=states)
+
+    def trace_along(self, model: Any, ours: Any) -> Trace:
+        """Stock in float32, run again for each tie between experts that rounding resolved the other way for us."""
+        ties = Ties(model)
+        while True:
+            reference: Any = trace(model, self.pieces, self.kept)
+            if equals_to_rounding(ours.logits, reference.logits):
+                break
+            found = first_difference(ours.states, reference.states)
+            if found is None or not ties.swap(found[0] - 1, found[1]):
+                break
+        self.ties = len(ties.swapped)
+        return reference
+
+    def stock_config(self) -> Any:
+        return AutoConfig.for_model(**{key: value for key, value in self.repo.settings.items() if key != "auto_map"})
+
+    def run(self, name: str, dtype: torch.dtype, measure: Callable[[Any], Trace]) -> Trace:
+        print(f"Running {name} in {str(dtype).removeprefix('torch.')}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix="exaone-ernie-offload-") as folder:
+            options = {"dtype": dtype, "offload_folder": folder, **self.hub}
+            if name == "ours":
+                loader, options["device_map"] = causal_lm_class(self.repo.settings), self.device or "auto"
+            else:
+                loader = AutoModelForCausalLM
+                options |= {"config": self.stock_config(), "trust_remote_code": False}
+                options |= {"device_map": "auto", "max_memory": self.budgets()}
+            result = measure(loader.from_pretrained(self.repo.source.source, **options))
+            gc.collect()  # a model holds reference cycles
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()
+        return result
+
+    def budgets(self) -> dict[int | str, int]:
+        """What stock may fill on each device. The rest of it goes to disk."""
+        free = get_max_memory()
+        if self.device:
+            place = torch.device(self.device)
+            free = {key: size for key, size in free.items() if place.type != "cpu" and key in (place.index or 0, "mps")}
+        if "mps" not in free:  # Apple's GPU and CPU share their memory
+            free["cpu"] = available_memory()
+        return {key: int((1 - HEADROOM) * size) for key, size in free.items()}
