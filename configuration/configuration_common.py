@@ -59,6 +59,14 @@ class CheckedConfig:
         for key in SIZES:
             if key != "num_key_value_heads" or self.num_key_value_heads is not None:
                 require_count(key, getattr(self, key))
+        for key, dtype in (("dtype", self.dtype), ("torch_dtype", kwargs.get("torch_dtype"))):
+            known = not isinstance(dtype, str) or isinstance(getattr(torch, dtype, None), torch.dtype)
+            require(known, key, dtype, 'it must name a torch dtype, such as "bfloat16"')
+        scheme = kwargs.get("quantization_config")
+        is_object = isinstance(scheme, dict | None) or hasattr(scheme, "to_dict")
+        require(is_object, "quantization_config", scheme, "it must be an object")
+        names = self.architectures
+        require(isinstance(names, list | tuple | None), "architectures", names, "it must be a list of class names")
         super().__post_init__(**kwargs)  # type: ignore[misc]
         self.check()
 

@@ -58,7 +58,9 @@ def check_tensors(config: Any, tensors: dict[str, Stored], check_shapes: bool = 
     missing = [name if name.startswith("lm_head") else f"model.{name}" for name in wanted if name not in stored]
     extra = [full_names[name] for name in stored if name not in wanted and _is_in_use(name, config)]
     if missing or extra:
-        faults = [f"lacks {_some(missing)}"] * bool(missing) + [f"has no place for {_some(extra)}"] * bool(extra)
+        faults = [
+            f"{verb} {_some(names)}" for verb, names in (("lacks", missing), ("has no place for", extra)) if names
+        ]
         raise ValueError(f"the checkpoint does not match its config: it {' and '.join(faults)}")
     for name, shape in wanted.items() if check_shapes else ():
         if (tensor := stored[name]).shape != shape:
