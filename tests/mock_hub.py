@@ -314,6 +314,15 @@ def hub_fixture(tmp_path, monkeypatch):
     server.stop()
 
 
+@pytest.fixture
+def one_thread():
+    """On a busy machine, the threads of a tiny model only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(name="source")
 def source_fixture(checkpoint, tmp_path):
     """A sharded ERNIE checkpoint that the test may change."""
