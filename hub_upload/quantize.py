@@ -1,0 +1,169 @@
+"""Writes a remote-code repo whose matrices are packed in compressed-tensors' format."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..modeling.checkpoint_checks import PREFIX
+from ..modeling.tensor_layout import backbone_shapes
+from .build import copy_files, new_folder, write_files
+from .repo import Repo
+from .rounding import rounded
+from .shards import read_shard, write_shards
+
+SHARD_BYTES = 1 << 30
+# The group sizes that vLLM's kernels take, best first.
+GROUPS = {4: (32,), 8: (128, 64, 32)}
+HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+# The modules of a role share one format, because vLLM fuses them. Stock decodes the routed experts with the format of
+# the first pattern that says "experts", so no other pattern may.
+ROLES = {
+    "qkv": r".*layers\.\d+\.self_attn\.[qkv]_proj$",
+    "output": r".*layers\.\d+\.self_attn\.o_proj$",
+    "gate_up": r".*layers\.\d+\.mlp\.(gate|up)_proj$",
+    "down": r".*layers\.\d+\.mlp\.down_proj$",
+    "shared_gate_up": r".*layers\.\d+\.mlp\.shared_\w+\.(gate|up)_proj$",
+    "shared_down": r".*layers\.\d+\.mlp\.shared_\w+\.down_proj$",
+    "experts": r".*layers\.\d+\.mlp\.experts\.\d+\.(gate|up|down)_proj$",
+    "head": r"lm_head$",
+}
+# In a 4-bit model, 8 bits buy the most in the head and in q, k and v (benchmarks/quantization_quality.py). The head
+# always gets them; q, k and v do if a token then reads at most this many times what llama.cpp's Q4_0 reads.
+READ_BUDGET = 1.1
+Q4_0_BITS, Q4_0_HEAD_BITS = 4.5, 6.5625
+NEVER_PACKED = (r".*mlp\.gate$", r".*mtp_.*")
+
+
+class Format(NamedTuple):
+    bits: int
+    group: int
+
+
+def quantize(source: str | Path, out: str | Path, bits: int, revision: str | None = None) -> Path:
+    if bits not in GROUPS:
+        raise ValueError(f"bits must be 4 or 8, not {bits!r}")
+    repo = Repo.of(source, revision=revision)
+    if repo.settings.get("quantization_config"):
+        raise ValueError(f"{source} is already quantised; start from the checkpoint that it was made from")
+    formats = choose_formats(repo.config, bits)
+    if not formats:
+        raise ValueError(f"no matrix of {source} has a multiple of {min(GROUPS[bits])} columns")
+    repo.settings["quantization_config"] = scheme_of(formats)
+    # A tied head is the largest matrix that every token reads, so it gets a packed copy of its own.
+    unties = "head" in formats and repo.config.tie_word_embeddings
+    if unties:
+        repo.settings["tie_word_embeddings"] = False
+    repo.warn_of_gaps()
+    with new_folder(out) as folder:
+        write_files(repo.written_files(), folder)
+        copy_files(repo, repo.companion_files(), folder)
+        tensors = _untied(repo) if unties else _source_tensors(repo)
+        write_shards(_packed(tensors, formats), folder, SHARD_BYTES)
+    return Path(out)
+
+
+def role_of(name: str) -> str | None:
+    module, _, kind = name.rpartition(".")
+    return next((role for role, pattern in ROLES.items() if kind == "weight" and re.match(pattern, module)), None)
+
+
+def choose_formats(config: Any, bits: int) -> dict[str, Format]:
+    """By role. One that no group size fits is left out, and stays as it is."""
+    shapes = backbone_shapes(config)
+    if any(name.endswith("ForCausalLM") for name in config.architectures or ()):
+        shapes[HEAD] = shapes[EMBEDDING]
+    widths: dict[str, set[int]] = defaultdict(set)
+    read: dict[str, float] = defaultdict(float)  # the weights that one token meets
+    for name, shape in shapes.items():
+        if role := role_of(name):
+            widths[role].add(shape[1])
+            read[role] += shape[0] * shape[1] * (config.moe_k / config.moe_num_experts if role == "experts" else 1)
+
+    def with_wide(*wide: str) -> dict[str, Format]:
+        fitted = {role: _fitted(8 if role in wide else bits, columns) for role, columns in widths.items()}
+        return {role: packing for role, packing in fitted.items() if packing}
+
+    formats = with_wide("head", "qkv")
+    cost = sum(read[role] * (packing.bits + 16 / packing.group) for role, packing in formats.items())
+    q4_0 = sum(read[role] * (Q4_0_HEAD_BITS if role == "head" else Q4_0_BITS) for role in formats)
+    return formats if cost <= READ_BUDGET * q4_0 else with_wide("head")
+
+
+def _fitted(bits: int, widths: set[int]) -> Format | None:
+    return next((Format(bits, group) for group in GROUPS[bits] if all(width % group == 0 for width in widths)), None)
+
+
+def scheme_of(formats: dict[str, Format]) -> dict[str, Any]:
+    """The `quantization_config` of config.json."""
+    weights = {"type": "int", "symmetric": True, "strategy": "group", "dynamic": False}
+    # Stock's `dequantize=True` reads every dense matrix in the first format. Too wide a one fails; too narrow misreads.
+    widest_first = sorted(formats.items(), key=lambda item: item[1], reverse=True)
+    groups = {
+        role: {
+            "targets": [f"re:{ROLES[role]}"],
+            "format": "pack-quantized",
+            "weights": {"num_bits": bits, "group_size": group, **weights},
+        }
+        for role, (bits, group) in widest_first
+    }
+    ignored = [*NEVER_PACKED, *(pattern for role, pattern in ROLES.items() if role not in formats)]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [f"re:{pattern}" for pattern in ignored],
+    }
+
+
+def _source_tensors(repo: Repo) -> Iterator[tuple[str, Tensor]]:
+    total = sum(tensor.nbytes for tensor in repo.tensors.values())
+    with tqdm(total=total, desc="Quantising", unit="B", unit_scale=True) as progress:
+        for file in repo.shards():
+            for name, tensor in read_shard(repo.path(file)):
+                # A NaN reaches both extremes, and finding them needs no mask of the tensor's size.
+                if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+                    raise ValueError(f"{name} in {file} holds NaN or infinite values")
+                yield from _unstacked(name, tensor)
+                progress.update(tensor.nbytes)
+
+
+def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Some trainers store a layer's experts stacked; the packed format has a matrix for each."""
+    experts, _, kind = name.rpartition(".")
+    if not experts.endswith(".experts"):
+        yield name, tensor
+        return
+    parts = kind.removesuffix("_proj").split("_")
+    for index, expert in enumerate(tensor):
+        for part, matrix in zip(parts, expert.chunk(len(parts))):
+            yield f"{experts}.{index}.{part}_proj.weight", matrix.clone()
+
+
+def _untied(repo: Repo) -> Iterator[tuple[str, Tensor]]:
+    """A tied checkpoint may store the embedding, the head or both."""
+    stored = {PREFIX.sub("", name) for name in repo.tensors}
+    for name, tensor in _source_tensors(repo):
+        yield name, tensor
+        if name.endswith(EMBEDDING) and HEAD not in stored:
+            yield HEAD, tensor
+        elif name == HEAD and EMBEDDING not in stored:
+            yield f"model.{EMBEDDING}", tensor
+
+
+def _packed(tensors: Iterator[tuple[str, Tensor]], formats: dict[str, Format]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        if packing := formats.get(role_of(name) or ""):
+            words, scales, _ = rounded(tensor, *packing)
+            assert scales is not None
+            yield f"{name}_packed", words
+            yield f"{name}_scale", scales
+            yield f"{name}_shape", torch.tensor(tensor.shape)
+        else:
+            yield name, tensor
