@@ -1,10 +1,17 @@
-"""Recognises the quantised checkpoints that our kernels run without expanding them."""
+"""Sorts quantisation schemes: those that our kernels run unexpanded, and those left to transformers."""
 
+import re
 from typing import Any
+
+from transformers.quantizers import AutoHfQuantizer
 
 from .checkpoint import FLOATS, Stored
 from .tensor_layout import Shapes
 from .weights import is_supported_packing
+
+# These quantisers know stacked experts. The others see only `nn.Linear` modules.
+STACKING_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4")
+ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def packed_modules(scheme: Any, wanted: Shapes, stored: dict[str, Stored]) -> dict[str, tuple[int, int, str]]:
@@ -38,3 +45,43 @@ def packed_modules(scheme: Any, wanted: Shapes, stored: dict[str, Stored]) -> di
             return {}
         packed[module] = bits, scales.shape[1], scales.dtype
     return packed
+
+
+def check_readable(scheme: Any, asked_scheme: Any, tensors: dict[str, Stored]) -> None:
+    """Refuse what transformers would load as if the stored numbers were the weights."""
+    scheme = scheme if isinstance(scheme, dict) else scheme.to_dict()
+    if not AutoHfQuantizer.supports_quant_method(scheme):
+        raise ValueError(f"the checkpoint is quantised by {_method(scheme)!r}, which transformers does not know")
+    formats = {str(group.get("weights")) for group in (scheme.get("config_groups") or {}).values()}
+    if len(formats) > 1 and (_setting(asked_scheme, "dequantize") or scheme.get("dequantize")):
+        raise ValueError("with dequantize=True, transformers would read the checkpoint's several formats as one")
+    if router := next((name for name in tensors if ".mlp.gate." in name and is_quantised(name, tensors)), None):
+        raise ValueError(f"{router} belongs to a quantised router; only routers in floating point can be read")
+
+
+def is_quantised(name: str, tensors: dict[str, Stored]) -> bool:
+    """Whether a tensor is anything but a weight or bias in floating point."""
+    return tensors[name].dtype not in FLOATS or not name.endswith((".weight", "bias"))
+
+
+def needs_expert_modules(stored_scheme: Any, asked_scheme: Any, tensors: dict[str, Stored]) -> bool:
+    """Whether transformers' quantiser would pass over stacked experts, or misread them."""
+    if _method(stored_scheme or asked_scheme) in STACKING_METHODS:
+        return False
+    if stored_scheme:
+        return any(ONE_EXPERT.search(name) and is_quantised(name, tensors) for name in tensors)
+    if any(name.endswith(".experts.gate_up_proj") for name in tensors):
+        raise ValueError(
+            f"{_method(asked_scheme)} would skip this checkpoint's stacked experts; "
+            "save it again with save_original_format=True, or use `exaone-ernie quantize`"
+        )
+    return True
+
+
+def _method(scheme: Any) -> str | None:
+    method = _setting(scheme, "quant_method")
+    return getattr(method, "value", method)
+
+
+def _setting(scheme: Any, key: str) -> Any:
+    return scheme.get(key) if isinstance(scheme, dict) else getattr(scheme, key, None)

@@ -13,6 +13,7 @@ EXPERTS_ON_CPU = "experts_on_cpu"
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # Left free for the cache and the activations.
 HEADROOM = 0.2
+COPYING_OPTIONS = ("disable_mmap", "distributed_config", "tp_plan")
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
@@ -25,15 +26,19 @@ def available_memory() -> float:
     return min(psutil.virtual_memory().available, float("inf") if limit == "max" else int(limit))
 
 
-def why_not_on_demand(tensors: dict[str, Stored], dtype: Any) -> str | None:
-    expert = next((tensor for name, tensor in tensors.items() if ".experts.0.gate_proj.weight" in name), None)
-    if expert is None:
+def why_not_on_demand(tensors: dict[str, Stored], config: Any, arguments: dict[str, Any]) -> str | None:
+    if not any(".experts.0." in name for name in tensors):
         return "the checkpoint has no safetensors files with one tensor for each expert"
-    if any(name.endswith(".weight_packed") for name in tensors):
-        return None
-    stored = DTYPES.get(expert.dtype)
-    if dtype not in (None, "auto", stored, str(stored).removeprefix("torch.")):
-        return f"the experts are stored as {stored}, and converting them to {dtype} would read them all"
+    if getattr(config, "quantization_config", None) or arguments.get("quantization_config"):
+        return "this quantisation scheme is left to transformers"
+    if option := next((key for key in COPYING_OPTIONS if arguments.get(key)), None):
+        return f"{option} copies every weight"
+    dtype = arguments.get("dtype") or arguments.get("torch_dtype") or "auto"
+    dtype = config.dtype if dtype == "auto" else dtype
+    unpacked = {tensor.dtype for name, tensor in tensors.items() if ".experts." in name and name.endswith(".weight")}
+    for stored in map(DTYPES.get, unpacked):
+        if dtype not in (None, stored, str(stored).removeprefix("torch.")):
+            return f"the experts are stored as {stored}, and converting them to {dtype} would read them all"
     return None
 
 
@@ -41,7 +46,7 @@ def outgrows_memory(tensors: dict[str, Stored], arguments: dict[str, Any]) -> bo
     """Whether `from_pretrained` with these arguments would put more on the CPU than fits there."""
     device_map = arguments.get("device_map")
     on_cpu = device_map in (None, "cpu", {"": "cpu"}) or (device_map == "auto" and not torch.accelerator.is_available())
-    if not on_cpu or any(arguments.get(key) for key in ("max_memory", "distributed_config", "tp_plan", "disable_mmap")):
+    if not on_cpu or arguments.get("max_memory"):
         return False
     return sum(tensor.nbytes for tensor in tensors.values()) > (1 - HEADROOM) * available_memory()
 
