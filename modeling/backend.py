@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils import logging
 
 from .attention_flash import why_no_flash
 from .backend_check import CheckedOps, check_flash, check_stack, kind_of
-from .graphs import Runner
+from .graphs import Runner, logger
 from .ops import Ops
 from .plain import NotFusable, fingerprint, is_tokenwise, is_unobserved
 
-logger = logging.get_logger("transformers.exaone_ernie")
 BACKENDS = ("auto", "torch", "numba", "triton")
 # The default `attn_implementation`. transformers sees "flash" in it and builds no masks.
 DEFAULT_ATTENTION = "flash_or_sdpa"
@@ -125,7 +123,8 @@ class Engine:
         if self.requested != "torch" and not why_torch_must_see_ops(x.device):
             try:
                 make_ops = self._kernels(x)
-                self._verify((x.device, x.dtype, kind), lambda: op(CheckedOps(make_ops(), x.dtype)))
+                size = (len(x) > 1) + (len(x) > 32)  # one token, a few and many take different kernels
+                self._verify((x.device, x.dtype, size, kind), lambda: op(CheckedOps(make_ops(), x.dtype)))
                 return op(make_ops())
             except NotFusable as error:
                 self.say_once(f"running on plain torch: {error}")
@@ -177,7 +176,7 @@ class Engine:
                     stack = decoder.fused(like)
                     kinds = like.device, like.dtype, attention, frozenset(map(kind_of, stack.blocks))
                     self._verify(kinds, lambda: check_stack(make_ops, stack, like, attention))
-                    self.current = marks, Runner(stack, make_ops, logger.warning)
+                    self.current = marks, Runner(stack, make_ops)
                 except NotFusable as error:
                     self.current = marks, str(error)
             runner = self.current[1]

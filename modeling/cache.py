@@ -194,6 +194,8 @@ class KVCache(DynamicCache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.width
 
+    get_query_offset = get_seq_length
+
     @property
     def is_sliding(self) -> list[bool]:
         return [window is not None for window in self.windows]
@@ -242,6 +244,8 @@ class KVCache(DynamicCache):
             if self.width and index in self.storage.layers:
                 layers[-1].update(*(self._by_column(buffer, window) for buffer in self.storage.layers[index]))
         self.spares.give(self.storage)
+        if not gapless:
+            self.first_held = [row.columns[row.dropped] if 0 < row.dropped < len(row) else 0 for row in self.rows]
         for name in ("windows", "recording", "spares", "rows", "width", "storage"):
             delattr(self, name)
         self.__class__ = DynamicCache

@@ -82,7 +82,7 @@ class StockContext(Context):
         new = tuple(index.to(keys.device) for index in self.new)
         padded = (t.new_zeros(*self.shape, *t.shape[1:]).index_put(new, t).transpose(1, 2) for t in (keys, values))
         rows, columns = (index.to(keys.device) for index in self.seen[window])
-        keys, values = (t[rows, :, columns].to(keys.dtype) for t in self.cache.update(*padded, layer))
+        keys, values = (t[rows, :, columns].to(keys.dtype) for t in self.cache.update(*padded, layer, {}))
         return keys, values
 
 
@@ -114,10 +114,14 @@ def compact_spans(runs: list[Run], window: int | None) -> Spans:
 
 
 def stop_sliding(cache: Any) -> None:
-    """Make the sliding layers of a stock cache keep every key from now on. What they already dropped becomes zeros."""
+    """Make the sliding layers of a stock cache keep every key from now on.
+
+    What they already dropped becomes zeros, and the cache's `first_held` says for each row where the zeros end.
+    """
     for index, layer in enumerate(cache.layers):
         if getattr(layer, "is_sliding", False):
             cache.layers[index] = DynamicLayer()
             if length := int(layer.get_seq_length()):
-                held = (t[:, :, :length] for t in (layer.keys, layer.values))
+                held = [t[:, :, :length] for t in (layer.keys, layer.values)]
+                cache.first_held = [length - held[0].shape[2]] * len(held[0])
                 cache.layers[index].update(*(torch.nn.functional.pad(t, (0, 0, length - t.shape[2], 0)) for t in held))

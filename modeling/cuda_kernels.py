@@ -64,11 +64,11 @@ def rotate_store_kernel(
     else:
         slot = tl.load(slots + token).to(tl.int64)
         offset = slot * slot_stride + (head - Q_HEADS).to(tl.int64) * head_stride
-        writable = inside & (slot >= 0) & (slot < slot_count)
-        tl.store(keys + offset + left, first, writable)
-        tl.store(keys + offset + right, second, writable)
-        tl.store(values + offset + left, tl.load(source + KV_HEADS * SIZE + left, inside), writable)
-        tl.store(values + offset + right, tl.load(source + KV_HEADS * SIZE + right, inside), writable)
+        if (slot >= 0) & (slot < slot_count):
+            tl.store(keys + offset + left, first, inside)
+            tl.store(keys + offset + right, second, inside)
+            tl.store(values + offset + left, tl.load(source + KV_HEADS * SIZE + left, inside), inside)
+            tl.store(values + offset + right, tl.load(source + KV_HEADS * SIZE + right, inside), inside)
 
 
 @triton.jit

@@ -42,7 +42,9 @@ def tiling(tokens: int, matrix: Matrix, dtype: torch.dtype) -> dict[str, int]:
     else:
         m, n, k, warps = (64, 64, 64, 4) if tokens <= 128 or matrix.bits else (128, 128, 64, 8)
     shape = {"K": matrix.columns, "BITS": matrix.bits, "GROUP": matrix.group}
-    return shape | {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": 3}
+    # Left to itself, the assembler would spill a few registers to reach a rounder number of them.
+    options = {"num_warps": warps, "num_stages": 3} | ({"maxnreg": 255} if m > 1 else {})
+    return shape | {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k} | options
 
 
 def tensors_of(matrix: Matrix) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .backend import is_tracing
-from .cache import KVCache
+from .cache import LOST_KEYS, KVCache
 from .context import Context, OwnContext, PagedContext, StockContext, stop_sliding
 from .inputs import check_context, host_mask
 from .ops import Ops
@@ -56,8 +56,8 @@ class Batch:
 
     def _padding_mask(self) -> tuple[int, Tensor | None]:
         """How many columns are cached, and the mask over those and the new ones."""
-        cached = 0 if self.cache is None else int(self.cache.get_seq_length())
-        is_static = self.cache is not None and self.cache.is_compileable
+        cached = 0 if self.cache is None else int(self.cache.get_query_offset())
+        is_static = getattr(self.cache, "is_compileable", False)
         if is_static and cached + self.width > self.cache.get_max_length() and not any(self.cache.is_sliding):
             raise ValueError(f"the static cache holds {self.cache.get_max_length()} tokens, not {cached + self.width}")
         return cached, host_mask(self.mask, self.rows, cached, self.width, may_be_longer=is_static)
@@ -66,6 +66,15 @@ class Batch:
         """Stock's sliding layers count padding that follows a real token as part of the window."""
         if mask is not None and self.cache is not None and (mask[:, :-1] & ~mask[:, 1:]).any():
             stop_sliding(self.cache)
+        if (first_held := getattr(self.cache, "first_held", None)) and (reach := max(w or 0 for w in self.windows)):
+            cached = int(self.cache.get_query_offset())
+            if not cached:  # it was reset
+                del self.cache.first_held
+                return
+            rows = torch.ones(self.rows, cached, device="cpu") if mask is None else mask[:, :cached]
+            for row, first in zip(rows, first_held):
+                if row[:first].any() and row[first:].sum() < reach - 1:
+                    raise ValueError(LOST_KEYS)
 
     def _packed(self, keep: slice | Tensor, head: Head) -> Tensor:
         cached, mask = self._padding_mask()
@@ -139,7 +148,7 @@ class Batch:
 
     def _masked(self) -> Tensor:
         device, cache = self.x.device, self.cache
-        cached = 0 if cache is None else cache.get_seq_length()
+        cached = 0 if cache is None else cache.get_query_offset()
         columns = torch.arange(self.width, device=device) + cached
         if self.has_full_mask:
             kinds = {window: "sliding_attention" if window else "full_attention" for window in self.windows}

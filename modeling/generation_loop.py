@@ -54,8 +54,6 @@ class Loop:
         config, device, batch = self.config, input_ids.device, len(input_ids)
         pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
         pad = config._pad_token_tensor.to(device) if pads else None
-        # A caller who gets the scores or the cache expects in them what stock computes for finished rows.
-        cache_is_seen = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         # On a GPU the next step is queued before this one's tokens are read, so that the device never waits for us.
         runs_ahead = self.route.runner is not None and self.route.runner.make_ops.is_asynchronous
         finished = torch.zeros(batch, dtype=torch.bool, device=device)
@@ -93,7 +91,9 @@ class Loop:
             if not live:
                 cache.crop_to(cache.width - queued)
                 return self.result(input_ids, cache)
-            if cache_is_seen:  # the next turn may mask what follows a row's end, and then needs the keys before it
+            if self.cache_is_seen(
+                cache
+            ):  # the next turn may mask what follows a row's end, and then needs the keys before it
                 newly = set(rows).difference(live, stopped)
                 cache.pin(list(newly), back=int(queued))
                 stopped |= newly
@@ -101,6 +101,10 @@ class Loop:
                 rows, index = live, torch.tensor(live, device=device)
             if not queued:
                 logits = step(tokens)
+
+    def cache_is_seen(self, cache: KVCache) -> bool:
+        """A caller who gets the cache or the scores expects in them what stock computes for finished rows."""
+        return self.config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
 
     def result(self, sequences: Tensor, cache: KVCache) -> Any:
         if self.streamer is not None:

@@ -85,12 +85,11 @@ class DraftingLoop(Loop):
 
     def draft_states(self, following: Tensor, hidden: Tensor, rows: list[int], counts: list[int]) -> Tensor:
         runs, outputs, start = [self.draft_cache.continuation(*pair) for pair in zip(rows, counts)], [], 0
+        rope = self.decoder.rotary_emb.inv_freq, self.decoder.rotary_emb.attention_scaling
         for chunk in in_chunks(runs, Ops.prefill_chunk):
             part = slice(start, start := start + token_count(chunk))
             context = OwnContext(self.draft_cache, chunk)
-            outputs.append(
-                self.decoder.mtp(self.embed(following[part]), hidden[part], context, self.decoder, self.route)
-            )
+            outputs.append(self.decoder.mtp(self.embed(following[part]), hidden[part], context, self.route, rope))
         return torch.cat(outputs)
 
     def draft(self, states: Tensor) -> Tensor:
@@ -115,6 +114,11 @@ class DraftingLoop(Loop):
 
     def collect(self, answers: list[Answer], prompt: int, cache: KVCache) -> Any:
         end = max(answer.ids.shape[1] for answer in answers)
+        # As after stock's loop, the cache holds all but the last column, so it holds the ends of the shorter rows.
+        if self.cache_is_seen(cache) and (short := [i for i, a in enumerate(answers) if a.ids.shape[1] < end]):
+            self.advance(torch.cat([answers[row].ids[:, -1:] for row in short]), short, cache)
+            for row in short:
+                cache.rows[row].columns[-1] = answers[row].ids.shape[1] - 1
         cache.width = end - 1
 
         def by_step(rows: list[list[Tensor]]) -> tuple[Tensor, ...]:

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from .cache_storage import Spares, Storage
 from .context import Context, OwnContext
@@ -12,6 +13,7 @@ from .fused import Stack, run_stack
 from .ops import Ops
 from .spans import staged
 
+logger = logging.get_logger("transformers.exaone_ernie")
 MOST_QUERIES, MOST_TOKENS, MOST_GRAPHS = 16, 256, 8
 
 
@@ -35,8 +37,8 @@ class Graph:
 class Runner:
     """Runs one stack of weights. Its graphs die with it, or with the storage they were recorded over."""
 
-    def __init__(self, stack: Stack, make_ops: type[Ops], report: Callable[[str], None]) -> None:
-        self.stack, self.make_ops, self.report = stack, make_ops, report
+    def __init__(self, stack: Stack, make_ops: type[Ops]) -> None:
+        self.stack, self.make_ops = stack, make_ops
         self.graphs: WeakKeyDictionary[Storage, dict[object, Graph]] = WeakKeyDictionary()
         self.spares = Spares(make_ops.spare_bytes)
         self.can_capture = make_ops is not Ops
@@ -45,7 +47,7 @@ class Runner:
     def companion(self, describe: Callable[[], Stack]) -> "Runner":
         """A runner for the multi-token head, which goes stale together with this one."""
         if self._companion is None:
-            self._companion = Runner(describe(), self.make_ops, self.report)
+            self._companion = Runner(describe(), self.make_ops)
         return self._companion
 
     def __del__(self) -> None:
@@ -81,7 +83,7 @@ class Runner:
                     graph = Graph(self.make_ops(), stack, x, context, attention)
             except RuntimeError as error:
                 self.can_capture = False
-                self.report(f"decode steps run without a graph, because recording one failed: {error}")
+                logger.warning(f"exaone-ernie: decode steps run without a graph, because recording one failed: {error}")
                 return None
         graphs[key] = graph
         if len(graphs) > MOST_GRAPHS:

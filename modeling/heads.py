@@ -167,3 +167,11 @@ class QuestionAnswerer(WithHead):
 
     def add_head(self, config: Any) -> None:
         self.qa_outputs = nn.Linear(config.hidden_size, 2)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """Stock does not find a language model's backbone under this prefix, and starts from random weights."""
+        loaded = super().from_pretrained(*args, **{"key_mapping": {r"^model\.": "transformer."}, **kwargs})
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model._weight_conversions = []  # or saving would undo the renaming
+        return loaded

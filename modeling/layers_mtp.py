@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .backend import Route
 from .context import OwnContext
 from .fused import Stack
 from .graphs import Runner
@@ -24,18 +25,21 @@ class MultiTokenHead(nn.Module):
         for published, shape in mtp_shapes(config).items():
             self.register_parameter(MTP_NAMES[published], nn.Parameter(torch.empty(shape), requires_grad=False))
 
-    def forward(self, embeddings: Tensor, hidden: Tensor, context: OwnContext, decoder: Any, route: Any) -> Tensor:
-        """Packed tokens in, and out the states that the model's own final norm and head turn into logits."""
+    def forward(self, embeddings: Tensor, hidden: Tensor, context: OwnContext, route: Route, rope: Any) -> Tensor:
+        """Packed tokens in, and out the states that the model's own final norm and head turn into logits.
+
+        `rope` is the model's frequencies and their scale.
+        """
         if route.runner is None:
-            runner, attention = Runner(self._stack(decoder.rotary_emb), Ops, decoder.engine.say_once), "sdpa"
+            runner, attention = Runner(self._stack(*rope), Ops), "sdpa"
         else:
-            runner, attention = route.runner.companion(lambda: self._stack(decoder.rotary_emb)), route.attention
-        ops = runner.make_ops()
-        inputs = (embeddings, "embedding_norm"), (hidden, "hidden_norm")
+            runner, attention = route.runner.companion(lambda: self._stack(*rope)), route.attention
+        ops, merge = runner.make_ops(), self._matrix("merge")
         halves = [
-            ops.add_norm(x.to(self._matrix("merge").data.device, torch.float32), None, self._norm(n)) for x, n in inputs
+            ops.add_norm(x.to(merge.data.device, torch.float32), None, self._norm(name))
+            for x, name in ((embeddings, "embedding_norm"), (hidden, "hidden_norm"))
         ]
-        return runner(ops.linear(torch.cat(halves, -1), [self._matrix("merge")]), context, attention)
+        return runner(ops.linear(torch.cat(halves, -1), [merge]), context, attention)
 
     def _matrix(self, name: str) -> Matrix:
         return Matrix(getattr(self, name + "_weight").detach())
@@ -43,11 +47,11 @@ class MultiTokenHead(nn.Module):
     def _norm(self, name: str) -> Norm:
         return Norm(self._matrix(name).data, self.config.rms_norm_eps)
 
-    def _stack(self, rope: Any) -> Stack:
+    def _stack(self, frequencies: Tensor, rope_scale: float) -> Stack:
         q, k, v, output, gate, up, down = map(self._matrix, ("q", "k", "v", "o", "gate", "up", "down"))
         heads = Heads(
             self.config.num_attention_heads, self.config.num_key_value_heads, self.config.head_size, "adjacent"
         )
         norms = self._norm("attention_norm"), self._norm("mlp_norm")
         block = Block(0, (q, k, v), heads, None, output, Mlp(gate, up, down), norms, pre_norm=True)
-        return Stack([block], None, rope.inv_freq.to(q.data.device), rope.attention_scaling)
+        return Stack([block], None, frequencies.to(q.data.device), rope_scale)

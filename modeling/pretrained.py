@@ -19,7 +19,7 @@ from .checkpoint_checks import Contents
 from .layers import Rope
 from .layers_moe import CorrectionBias, Router, StackedExperts
 from .layers_mtp import MultiTokenHead
-from .loading import Load, reshape_modules
+from .loading import Load, reshape_modules, without_stacking
 from .remote_code import auto_map, code_files
 
 WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -121,13 +121,20 @@ class FlashPreTrainedModel(PreTrainedModel):
         config.check()
         check_split(config, kwargs)
 
+        if isinstance(places := kwargs.get("device_map"), dict) and "model.norm" in places:
+            kwargs["device_map"] = {"model.mtp": places["model.norm"], **places}  # maps written for stock lack it
         load, wants_report = Load(source, config, kwargs, experts_on_demand), kwargs.pop("output_loading_info", False)
         model, report = super().from_pretrained(
             source, *args, config=config, contents=load.contents, output_loading_info=True, **kwargs
         )
-        load.finish(model, report["missing_keys"])
+        load.finish(model, report["missing_keys"], report["unexpected_keys"])
         model.set_backend(backend)
         return (model, report) if wants_report else model
+
+    @staticmethod
+    def _load_pretrained_model(model: Any, state: Any, files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        load_config = without_stacking(model, load_config)
+        return PreTrainedModel._load_pretrained_model(model, state, files, load_config, *args, **kwargs)
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
         """As in transformers, with the code. Old files are replaced only once the new ones are whole: they may be

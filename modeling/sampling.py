@@ -26,7 +26,9 @@ def top_p(warper: Any, scores: Tensor) -> Tensor:
     for row, ordered, count in zip(kept, ascending, below):
         count = max(min(count, len(row) - warper.min_tokens_to_keep), 0)
         cut = ordered[count]
-        ties = np.flatnonzero(row == cut)[: count - ordered.searchsorted(cut)]  # a stable sort drops the first of them
+        ties = np.flatnonzero(row == cut)[
+            : count - ordered.searchsorted(cut)
+        ]  # among equals, stock's choice is arbitrary
         np.putmask(row, row < cut, warper.filter_value)
         row[ties] = warper.filter_value
     return torch.from_numpy(kept)

@@ -71,7 +71,7 @@ class MaskedStep(Step):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
         q, k, v = (t.transpose(1, 2).to(v.dtype) for t in (q, k, v))
         if self.cache is not None:
-            k, v = self.cache.update(k, v, module.layer_idx)
+            k, v = self.cache.update(k, v, module.layer_idx, {})
         mask, scale = self.masks[module.window][..., : k.shape[2]].to(q.device), q.shape[-1] ** -0.5
         if mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, torch.finfo(q.dtype).min)

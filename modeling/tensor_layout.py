@@ -35,9 +35,11 @@ def published_shapes(config: Any) -> Shapes:
     """A whole causal language model."""
     has_mtp = getattr(config, "num_nextn_predict_layers", None)
     shapes = _under("model", backbone_shapes(config) | (mtp_shapes(config) if has_mtp else {}))
-    return (
-        shapes if config.tie_word_embeddings else shapes | {"lm_head.weight": (config.vocab_size, config.hidden_size)}
-    )
+    if config.model_type == "ernie4_5_moe" and config.use_bias:
+        shapes["lm_head.bias"] = (config.vocab_size,)
+    if not config.tie_word_embeddings:
+        shapes["lm_head.weight"] = config.vocab_size, config.hidden_size
+    return shapes
 
 
 def _under(prefix: str, shapes: Shapes) -> Shapes:

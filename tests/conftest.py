@@ -7,6 +7,11 @@ os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp(prefix="exaone-ernie-
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers does
+
+from doubles import FlashPackage, torch_flash
 from hypothesis import HealthCheck, settings
 from tiny import tiny_config
 
@@ -66,3 +71,18 @@ def said(monkeypatch):
 def stand_in(tmp_path_factory):
     """The trained stand-in, shared between tests: do not change it."""
     return write_stand_in(tmp_path_factory.mktemp("stand-in") / "stand-in")
+
+
+@pytest.fixture(params=["torch", "package"])
+def flash(request, monkeypatch):
+    """FlashAttention on the CPU, through each of its two interfaces. The value lists the calls."""
+
+    def why_no_flash(device, dtype, head_size):
+        return "FlashAttention needs float16 or bfloat16" if dtype == torch.float32 else None
+
+    calls = []
+    package = FlashPackage(calls) if request.param == "package" else None
+    monkeypatch.setattr("exaone_ernie.modeling.attention_flash.flash_package", lambda: package)
+    monkeypatch.setattr("exaone_ernie.modeling.backend.why_no_flash", why_no_flash)
+    with torch_flash(calls):
+        yield calls
