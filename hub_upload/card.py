@@ -127,14 +127,14 @@ def _metadata(repo: "Repo", header: dict[str, Any], is_ours: bool, licence_file:
     elif not (source.folder or source.source == repo.repo_id or (is_ours and bases)):
         bases = [source.source]
 
-    licence = {key: values(key)[0] for key in ("license", "license_name", "license_link") if values(key)}
+    licence: dict[str, Any] = {"license": "apache-2.0"}
+    licence |= {key: values(key)[0] for key in ("license", "license_name", "license_link") if values(key)}
     if is_exaone:  # a fine-tune cannot shed it
         licence = {"license": "other", "license_name": "exaone", "license_link": licence_file or EXAONE_LICENCE}
     earlier_name = values("model_name")[0] if is_ours and values("model_name") else None
+    name = Path(repo.repo_id or "").name or earlier_name or Path(source.source).resolve().name
     return ModelCardData(
-        model_name=" ".join(
-            (Path(repo.repo_id or "").name or earlier_name or Path(source.source).resolve().name).split()
-        ),
+        model_name=" ".join(name.split()),
         library_name="transformers",
         pipeline_tag=TASKS[_head(repo)],
         base_model=bases or None,
@@ -142,7 +142,7 @@ def _metadata(repo: "Repo", header: dict[str, Any], is_ours: bool, licence_file:
         language=values("language") or (["en", "ko", "es"] if is_exaone else ["en", "zh"]),
         datasets=values("datasets") or None,
         tags=[*values("tags"), repo.config.model_type, "custom_code", "exaone-ernie"],
-        **{"license": "apache-2.0"} | licence,
+        **licence,
     )
 
 

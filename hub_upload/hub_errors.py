@@ -66,7 +66,7 @@ def _hub_cause(error: BaseException) -> str | None:
     if refusal is None:
         return f"the Hub is out of reach ({list(chain(error))[-1]})" if is_disconnection(error) else None
     status, path = refusal.response.status_code, refusal.response.url.path
-    repo = getattr(refusal, "repo_id", None) or path
+    repo = "/".join(path.removeprefix("/api/models").split("/")[1:3]).removesuffix("/resolve")
     said = f"{status} at {path}" + (f": {refusal.server_message}" if refusal.server_message else "")
     if isinstance(refusal, GatedRepoError):
         return f"{repo} is gated: accept its terms on its Hub page, and log in with `hf auth login`"

@@ -39,7 +39,7 @@ class Checkpoint:
 
     def __init__(self, source: str | Path, **hub: Any) -> None:
         self.source = str(source)
-        self.hub = {key: value for key, value in hub.items() if value or (key == "token" and value is False)}
+        self.hub: dict[str, Any] = {key: value for key, value in hub.items() if value or value is False}
         self.prefix = f"{Path(hub['subfolder']).as_posix()}/" if "subfolder" in self.hub else ""
         self.folder = Path(source, self.prefix) if Path(source).is_dir() else None
         is_path = self.source.startswith((".", "/", "~")) or "\\" in self.source or self.source.count("/") > 1
@@ -61,6 +61,11 @@ class Checkpoint:
         if self.local_folder is None:
             return self.hub.get("revision")
         return self.local_folder.parts[-1 - self.prefix.count("/")]
+
+    @property
+    def pinned(self) -> dict[str, Any]:
+        """The Hub arguments that reach this very commit."""
+        return self.hub if self.folder else self.hub | {"revision": self.revision}
 
     @cached_property
     def remote_files(self) -> dict[str, RepoFile]:
@@ -86,7 +91,7 @@ class Checkpoint:
         """A local path to the file, downloaded if need be; None if there is no such file."""
         if (path := self.at_hand(name)) or name not in self.remote_files:
             return path
-        return Path(hf_hub_download(self.source, name, **self.hub | {"revision": self.revision}))
+        return Path(hf_hub_download(self.source, name, **self.pinned))
 
     def file_names(self) -> list[str]:
         """Without the Hub's listing, subfolders are searched one level deep."""
