@@ -52,6 +52,8 @@ def verify(
     architecture = (repo.settings.get("architectures") or ["ForCausalLM"])[0]
     if not architecture.endswith("ForCausalLM"):
         raise ValueError(f"verify compares language models, but {model} is a {architecture}")
+    if dtype == "float32" and any(".experts." in name and name.endswith("_packed") for name in repo.tensors):
+        raise ValueError("stock unpacks quantised experts to 16 bits, so it is no reference for --dtype float32")
     window = max(filter(None, repo.config.windows), default=0)
     prompt_tokens = prompt_tokens or max(PROMPT_TOKENS, window + PROMPT_TOKENS // 2)
     check_context(prompt_tokens + new_tokens, repo.config)
@@ -82,7 +84,7 @@ class Comparison:
     def __init__(self, repo: Repo, dtype: str, device: str | None, prompt_tokens: int, new_tokens: int) -> None:
         self.repo, self.device, self.ties = repo, device, 0
         self.has_experts = hasattr(repo.config, "moe_k")
-        self.hub = repo.source.hub | ({} if repo.source.folder else {"revision": repo.source.revision})
+        self.hub = repo.source.pinned
         stored = next(tensor.dtype for name, tensor in repo.tensors.items() if name.endswith("layernorm.weight"))
         self.dtype = (repo.config.dtype or DTYPES[stored]) if dtype == "auto" else getattr(torch, dtype)
         self.pieces = list(self.tokens(prompt_tokens + new_tokens).split([prompt_tokens] + [1] * new_tokens))

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from exaone_ernie.cli import main
 from exaone_ernie.hub_upload import verify as verifying
+from exaone_ernie.hub_upload.quantize import quantize
 from exaone_ernie.hub_upload.verify import Comparison, verify
 from exaone_ernie.hub_upload.verify_promise import is_as_precise
 from exaone_ernie.modeling import backend
@@ -128,3 +129,5 @@ def test_a_hub_model_is_verified_on_text(hub, source, tmp_path):
 def test_mistakes_are_named_before_any_model_is_loaded(checkpoint, tmp_path, capsys):
     assert "context limit" in refusal(capsys, "verify", checkpoint(HYBRID), "--prompt-tokens", 10**7)
     assert "does not exist" in refusal(capsys, "verify", checkpoint(ERNIE), "--json", tmp_path / "absent/report.json")
+    quantize(checkpoint(MOE), tmp_path / "packed", bits=8)
+    assert "no reference" in refusal(capsys, "verify", tmp_path / "packed", "--dtype", "float32")
