@@ -18,6 +18,7 @@ class Contents:
 
     has_mtp: bool | None = None  # None: as the config says
     packed: dict[str, tuple[int, int, str]] = field(default_factory=dict)  # module: bits, groups, dtype of the scales
+    lists_experts: bool = False  # a module for each expert, not stacks
     on_demand: bool = False
 
 

@@ -56,7 +56,9 @@ class Rope(KeepsDtype):
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
 
     def forward(self, positions: Tensor) -> Tensor:
-        return rotation_at(positions, self.inv_freq.to(positions.device), self.attention_scaling)
+        # FSDP 1 rounds buffers behind the back of `_apply`.
+        frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self.frequencies()[0]
+        return rotation_at(positions, frequencies.to(positions.device), self.attention_scaling)
 
 
 @fusable("bits")

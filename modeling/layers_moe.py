@@ -14,8 +14,27 @@ from .plain import NotFusable, fingerprint, fusable
 from .weights import ExpertBank, Matrix, Mlp, Moe, Routing
 
 
+class Float32Weight(KeepsDtype):
+    """Holds one weight that must be float32 in every computation, even under FSDP's mixed precision."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(value, "full_tensor"):
+            vars(self)["master_shard"] = value
+        super().__setattr__(name, value)
+
+    def unrounded(self, weight: Tensor) -> Tensor:
+        if weight.dtype == torch.float32:
+            return weight
+        if "master_shard" not in vars(self):
+            raise ValueError(
+                f"the router was rounded to {weight.dtype}, which changes its choices; with FSDP use version 2"
+            )
+        # The value comes from FSDP's float32 master, and the gradient still goes through its rounded copy.
+        return vars(self)["master_shard"].detach().to(weight.device).full_tensor() + (weight - weight.detach())
+
+
 @fusable()
-class CorrectionBias(KeepsDtype):
+class CorrectionBias(Float32Weight):
     """About 40 with a spread of 0.01, so anything narrower than float32 erases it."""
 
     def __init__(self, experts: int) -> None:
@@ -23,11 +42,11 @@ class CorrectionBias(KeepsDtype):
         self.e_score_correction_bias = nn.Parameter(torch.zeros(1, experts, dtype=torch.float32), requires_grad=False)
 
     def forward(self, probabilities: Tensor) -> Tensor:
-        return probabilities + self.e_score_correction_bias
+        return probabilities + self.unrounded(self.e_score_correction_bias)
 
 
 @fusable("top_k", "norm_min")
-class Router(KeepsDtype):
+class Router(Float32Weight):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.moe_num_experts, config.hidden_size, dtype=torch.float32))
@@ -36,7 +55,7 @@ class Router(KeepsDtype):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.autocast(x.device.type, enabled=False):
-            logits = F.linear(x.float(), self.weight.float())
+            logits = F.linear(x.float(), self.unrounded(self.weight))
             chosen, weights = chosen_experts(logits, self.moe_statics, self.top_k, self.norm_min)
         return logits, weights.to(x.dtype), chosen
 

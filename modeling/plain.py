@@ -71,6 +71,8 @@ def fingerprint(*roots: nn.Module) -> list[object]:
         if not is_plain(module):
             raise NotFusable(f"a {type(module).__name__} module is hooked, wrapped, offloaded or replaced")
         state = vars(module)
+        if "_is_replica" in state:
+            raise NotFusable("DataParallel copies the weights at every call")
         marks += type(module), len(state["_modules"]), *[state[name] for name in KNOWN[type(module)][1]]
         for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
             if tensor is None:

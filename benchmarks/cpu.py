@@ -1,0 +1,114 @@
+"""Ours, stock, llama.cpp and the machine's limits, taking turns, on three shapes with random weights.
+
+Figures are tokens a second through plain generate(). Needs the `peers` extra, 30 GB of disk and 20 GB of memory.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import CPU, SHAPES, Results, checkpoint, parser
+from llama_peer import Llama, quantize_gguf, write_gguf
+
+import exaone_ernie
+from exaone_ernie import measure
+from exaone_ernie.bench import random_prompt
+from exaone_ernie.subjects import stock_twin
+
+SHORT, LONG = 16, 4096
+TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0}
+bandwidth, gemm = measure.bandwidth_probe(CPU), measure.gemm_probe(CPU)
+
+
+def llama_for(folder: Path, bits: int = 0) -> Llama:
+    whole, path = Path(f"{folder}.gguf"), Path(f"{folder}.q{bits}.gguf" if bits else f"{folder}.gguf")
+    if not whole.exists():
+        write_gguf(folder, whole)
+    if not path.exists():
+        quantize_gguf(whole, path, bits)
+    return Llama(path, 2048)
+
+
+def compare(phase: str, trials: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Trials named "peer: variant" count as that peer's best."""
+    best: dict[str, float] = {}
+    for name, result in measure.interleaved(trials, rounds).items():
+        peer = name.partition(":")[0]
+        best[peer] = max(best.get(peer, 0), getattr(result, phase, result))
+    return best
+
+
+def contenders(ours: Any, llama: Llama | None, batch: int, prompt: int, new_tokens: int) -> dict[str, Any]:
+    ids = random_prompt(ours, batch, prompt)
+    trials = {"ours": partial(measure.time_generate, ours, ids, new_tokens)}
+    for experts in ("grouped_mm", "eager") if hasattr(ours.config, "moe_k") else (None,):
+        if twin := stock_twin(ours, experts_implementation=experts):
+            trials[f"stock: {experts}"] = partial(measure.time_generate, twin, ids, min(new_tokens, 9))
+    for flash in (0, 1) if llama else ():
+        trials[f"llama.cpp: {flash}"] = partial(llama.generate, flash, ids[0].tolist(), new_tokens)
+    return trials
+
+
+def speed(results: Results, title: str, folder: Path, rounds: int) -> None:
+    ours, llama = exaone_ernie.from_pretrained(folder, backend="numba"), llama_for(folder)
+    short, long = random_prompt(ours, 1, SHORT), random_prompt(ours, 1, LONG + 1)
+    with torch.no_grad():
+        filled = ours(long[:, :-1], logits_to_keep=1).past_key_values
+    size = measure.bytes_per_token(ours)
+    decode = contenders(ours, llama, 1, SHORT, 33) | {
+        "limit": lambda: bandwidth() / size,
+        "ours, top-p": partial(measure.time_generate, ours, short, 33, **TOP_P),
+        "ours, batch 8": partial(measure.time_generate, ours, random_prompt(ours, 8, SHORT), 17),
+        "ours, 4096 of context": lambda: measure.time_generate(ours, long, 17, past_key_values=copy.deepcopy(filled)),
+    }
+    results.add(f"{title}: decode", compare("decode", decode, 2 * rounds - 1))
+    for prompt in (256, 2048):
+        operations = measure.operations_per_token(ours, prompt)
+        trials = contenders(ours, llama, 1, prompt, 1) | {"limit": lambda work=operations: gemm() / work}
+        results.add(
+            f"{title}: prefill {prompt}", compare("prefill", trials, rounds if prompt == 256 else min(rounds, 2))
+        )
+    llama.close()
+
+
+def quantised(results: Results, title: str, work: Path, rounds: int) -> None:
+    for bits in (8, 4):
+        ours = exaone_ernie.from_pretrained(checkpoint(work, *SHAPES[title], bits), backend="numba")
+        llama, size = llama_for(checkpoint(work, *SHAPES[title]), bits), measure.bytes_per_token(ours)
+        trials = contenders(ours, llama, 1, SHORT, 33) | {"limit": lambda size=size: bandwidth() / size}
+        results.add(f"{title}: decode, {bits}-bit", compare("decode", trials, 2 * rounds - 1))
+        llama.close()
+
+
+def dtypes(results: Results, title: str, folder: Path, rounds: int) -> None:
+    """A pass over so many tokens, in every dtype: a cliff between the vector and matrix paths would show here."""
+    for dtype in ("bfloat16", "float16", "float32"):
+        ours = exaone_ernie.from_pretrained(folder, dtype=dtype, backend="numba")
+        for batch in (1, 4, 16, 64, 128, 256):
+            results.add(
+                f"{title}: {dtype}, batch {batch}",
+                compare("decode", contenders(ours, None, batch, 1, 3), min(rounds, 2)),
+            )
+
+
+def main() -> None:
+    options = parser(__doc__, "cpu")
+    options.add_argument("--parts", nargs="+", default=["speed", "quantised", "dtypes"])
+    options.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    arguments = options.parse_args()
+    results = Results(arguments.out)
+    for title in arguments.shapes:
+        folder = checkpoint(arguments.work, *SHAPES[title])
+        if "speed" in arguments.parts:
+            speed(results, title, folder, arguments.rounds)
+        if "quantised" in arguments.parts:
+            quantised(results, title, arguments.work, arguments.rounds)
+        if "dtypes" in arguments.parts and title == "ERNIE 0.3B":
+            dtypes(results, title, folder, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

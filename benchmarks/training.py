@@ -1,0 +1,55 @@
+"""One training step beside stock's, on a CPU with random bfloat16 weights. Each peak comes from its own process."""
+
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from common import CPU, SHAPES, Results, checkpoint, parser
+
+import exaone_ernie
+from exaone_ernie.bench import random_prompt
+from exaone_ernie.measure import interleaved, peak_memory, seconds
+from exaone_ernie.subjects import stock_twin
+
+
+def trainable(folder: Path, contender: str) -> Any:
+    name, _, experts = contender.partition(", ")
+    model = exaone_ernie.from_pretrained(folder)
+    model = stock_twin(model, experts_implementation=experts or None) if name == "stock" else model
+    model.tie_weights()
+    model.gradient_checkpointing_enable()
+    return model.train()
+
+
+def step(model: Any, tokens: int) -> float:
+    ids = random_prompt(model, 1, tokens)
+    time = seconds(lambda: model(ids, labels=ids, use_cache=False).loss.backward())
+    model.zero_grad()
+    return time
+
+
+def peak(folder: Path, contender: str, tokens: int) -> float:
+    step(trainable(folder, contender), tokens)
+    return peak_memory(CPU) / 1e6
+
+
+def main() -> None:
+    arguments = parser(__doc__, "training").parse_args()
+    results, rounds = Results(arguments.out), min(arguments.rounds, 3)
+    dense = checkpoint(arguments.work, *SHAPES["ERNIE 0.3B"])
+    peaks = {}
+    for name in ("ours", "stock"):
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            peaks[name] = pool.submit(peak, dense, name, 4096).result()
+    results.add("ERNIE 0.3B, 4096 tokens: peak MB", peaks)
+    trials = {name: partial(step, trainable(dense, name), 4096) for name in peaks}
+    results.add("ERNIE 0.3B, 4096 tokens: seconds", interleaved(trials, rounds))
+    moe = checkpoint(arguments.work, "ERNIE-4.5-21B-A3B-PT", 2)
+    trials = {name: partial(step, trainable(moe, name), 4096) for name in ("ours", "stock, grouped_mm", "stock, eager")}
+    results.add("ERNIE 21B, 2 layers, 4096 tokens: seconds", interleaved(trials, rounds))
+
+
+if __name__ == "__main__":
+    main()
