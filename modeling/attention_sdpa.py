@@ -22,8 +22,8 @@ def sdpa_attention(q: Tensor, keys: Tensor, values: Tensor, spans: Spans, dropou
         return _ragged_decode(q, keys, values, spans, dropout)
     outputs = []
     for queries, start, length in zip(q.split(spans.queries), spans.starts, spans.lengths):
-        run = (t.transpose(0, 1)[None] for t in (queries, keys[start : start + length], values[start : start + length]))
-        outputs.append(_causal(*run, window=spans.window, dropout=dropout))  # type: ignore[misc]
+        k, v = (t[start : start + length].transpose(0, 1)[None] for t in (keys, values))
+        outputs.append(_causal(queries.transpose(0, 1)[None], k, v, spans.window, dropout))
     return torch.cat(outputs)
 
 

@@ -249,7 +249,7 @@ class KVCache(DynamicCache):
         for name in ("windows", "recording", "spares", "rows", "width", "storage"):
             delattr(self, name)
         self.__class__ = DynamicCache
-        vars(self).update(layers=layers, layer_class_to_replicate=None)
+        self.__dict__.update(layers=layers, layer_class_to_replicate=None)
 
     def _by_column(self, buffer: Tensor, window: int | None) -> Tensor:
         heads, size = buffer.shape[1:]

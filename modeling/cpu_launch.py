@@ -62,7 +62,7 @@ class Kernel:
         return partial(parallel_for, 0, tasks, grain, function.address, packed)
 
     def _compile(self, key: tuple[object, ...]) -> None:
-        known = {**POINTERS, int: types.int64, bool: types.int64, float: types.float64}
+        known: dict[object, Any] = {**POINTERS, int: types.int64, bool: types.int64, float: types.float64}
         fields = [types.literal(int(kind)) if isinstance(kind, Constant) else known[kind] for kind in key]
         signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(fields)))
         with self.lock:

@@ -31,7 +31,7 @@ class Decoder(FlashPreTrainedModel):
         super().__init__(config)
         config, self.engine = self.config, Engine()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers = nn.ModuleList(self.layer_class(config, i) for i in range(config.num_hidden_layers))
+        self.layers: Any = nn.ModuleList(self.layer_class(config, i) for i in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = Rope(config)
         has_mtp = contents.has_mtp if contents else getattr(config, "num_nextn_predict_layers", None)

@@ -80,7 +80,7 @@ def test_tensors_that_do_not_fit_are_refused():
         (x, weight.int()),
         (x, weight.to("meta")),
     ]:
-        with pytest.raises(ValueError, match="fit|contiguous"):
+        with pytest.raises(ValueError, match=r"fit|contiguous"):
             ops.linear(inputs, [Matrix(matrix)])
     with pytest.raises(ValueError, match="does not fit"):
         ops.linear(torch.ones(1, 32), [Matrix(torch.ones(4, 4, dtype=torch.int32), torch.ones(3, 1), 4)])

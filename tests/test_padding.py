@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import pairwise
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_each_document_gives_its_solo_logits(checkpoint, name, setup):
         ids, is_packed = tokens(*mask.shape), len(documents) > len(mask)
         cache = StaticCache(model.config, WIDTH + 3) if setup == "static" else DynamicCache(config=model.config)
         bounds, pieces = [0, *cuts, WIDTH] if use_cache else [0, WIDTH], []
-        for start, end in zip(bounds, bounds[1:]):
+        for start, end in pairwise(bounds):
             inputs = {"attention_mask": None if mask.all() else mask[:, :end], "use_cache": use_cache}
             inputs |= {"position_ids": positions[:, start:end]} if is_packed else {}
             with torch.set_grad_enabled(setup == "gradients"):

@@ -1,6 +1,7 @@
 """Fine-tuning gives stock's gradients and loss curves, and its results load everywhere."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,3 +169,14 @@ def test_lora_adapters_travel_generate_and_merge(checkpoint, tmp_path, name, tra
         merged = (trained if trained_on is ours else loaded).merge_and_unload()
         assert torch.equal(greedy(merged, ids), answer)
         assert merged.last_backend.kernels == "numba"
+
+
+def test_the_manuals_example_teaches_merges_and_reloads_in_stock(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "fine-tuning.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(manual.split("```python")[1].split("```")[0], example := {})
+    assert "Persimmons" not in example["before"] and example["after"] == "Persimmons, of course."
+    assert example["model"].last_backend.kernels == "numba" and type(example["in_stock"]).__name__.startswith("Ernie")
+    with torch.no_grad():
+        assert_exact(example["model"](example["ids"]).logits, example["in_stock"](example["ids"]).logits)
