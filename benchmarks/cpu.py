@@ -16,6 +16,7 @@ from llama_peer import Llama, quantize_gguf, write_gguf
 import exaone_ernie
 from exaone_ernie import measure
 from exaone_ernie.bench import random_prompt
+from exaone_ernie.modeling.compat import CACHE
 from exaone_ernie.subjects import stock_twin
 
 SHORT, LONG = 16, 4096
@@ -56,13 +57,14 @@ def speed(results: Results, title: str, folder: Path, rounds: int) -> None:
     ours, llama = exaone_ernie.from_pretrained(folder, backend="numba"), llama_for(folder)
     short, long = random_prompt(ours, 1, SHORT), random_prompt(ours, 1, LONG + 1)
     with torch.no_grad():
-        filled = ours(long[:, :-1], logits_to_keep=1).past_key_values
+        filled = ours(long[:, :-1], logits_to_keep=1)[CACHE]
     size = measure.bytes_per_token(ours)
     decode = contenders(ours, llama, 1, SHORT, 33) | {
         "limit": lambda: bandwidth() / size,
         "ours, top-p": partial(measure.time_generate, ours, short, 33, **TOP_P),
+        **{f"llama.cpp, top-p: {f}": partial(llama.generate, f, short[0].tolist(), 33, TOP_P["top_p"]) for f in (0, 1)},
         "ours, batch 8": partial(measure.time_generate, ours, random_prompt(ours, 8, SHORT), 17),
-        "ours, 4096 of context": lambda: measure.time_generate(ours, long, 17, past_key_values=copy.deepcopy(filled)),
+        "ours, 4096 of context": lambda: measure.time_generate(ours, long, 17, **{CACHE: copy.deepcopy(filled)}),
     }
     results.add(f"{title}: decode", compare("decode", decode, 2 * rounds - 1))
     for prompt in (256, 2048):

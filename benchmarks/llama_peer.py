@@ -102,16 +102,20 @@ class Llama:
             options.flash_attn_type = flash
             self.contexts[flash] = llama_cpp.llama_init_from_model(self.model, options)
 
-    def generate(self, flash: int, prompt: list[int], new_tokens: int) -> Speed:
+    def generate(self, flash: int, prompt: list[int], new_tokens: int, top_p: float = 0) -> Speed:
         context, tokens, times = self.contexts[flash], prompt, [time.perf_counter()]
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+        sampler = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        for stage in (llama_cpp.llama_sampler_init_top_p(top_p, 1), llama_cpp.llama_sampler_init_dist(0)):
+            llama_cpp.llama_sampler_chain_add(sampler, stage)
         for _ in range(new_tokens):
             array = (llama_cpp.llama_token * len(tokens))(*tokens)
             if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(tokens))):
                 raise RuntimeError("llama_decode failed")
             logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (self.vocabulary,))
-            tokens = [int(logits.argmax())]
+            tokens = [llama_cpp.llama_sampler_sample(sampler, context, -1) if top_p else int(logits.argmax())]
             times.append(time.perf_counter())
+        llama_cpp.llama_sampler_free(sampler)
         decode = (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else float("nan")
         return Speed(len(prompt) / (times[1] - times[0]), decode)
 

@@ -87,6 +87,11 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.requested,)
 
+    @property
+    def all_passed(self) -> bool:
+        with self.lock:
+            return not any(self.verdicts.values())
+
     def say_once(self, message: str) -> None:
         if message not in self.said:
             self.said.add(message)

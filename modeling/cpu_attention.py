@@ -3,7 +3,7 @@
 from typing import Any
 
 from .cpu_launch import Kernel, helper
-from .cpu_simd import LANES, at, exp_negative, float_scratch, larger, load, next_ticket, scratch, store
+from .cpu_simd import LANES, at, exp_negative, float_scratch, larger, load, next_ticket, prefetch, scratch, store
 from .cpu_tiles import ROWS, TOKENS, dot_tile, mix_tile
 
 try:
@@ -14,7 +14,7 @@ except ImportError as error:
 # A task is up to QUERIES (token, head) pairs that share their keys.
 QUERIES, KEYS, MAX_HEAD_SIZE = 32, 256, 256
 SCORES, STATES = QUERIES * KEYS, QUERIES * MAX_HEAD_SIZE
-LOWEST = -3e38
+KEYS_AHEAD, LOWEST = 16, -3e38
 
 
 @helper
@@ -71,6 +71,9 @@ def attend(begin: int, end: int, arguments: Any) -> None:
                 block = min(KEYS, newest - key)
                 origin = (starts[span] + key) * slot_stride + head * head_stride
                 for i in range(0, block, ROWS):
+                    for j in range(i, i + ROWS):
+                        prefetch(at(keys, origin + (j + KEYS_AHEAD) * slot_stride), size)
+                        prefetch(at(values, origin + j * slot_stride), size)
                     four = (
                         at(keys, origin + i * slot_stride),
                         at(keys, origin + min(i + 1, block - 1) * slot_stride),

@@ -13,7 +13,7 @@ from .cpu_launch import Constant, Kernel
 from .cpu_matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, arrange, matmul, packed_matmul, plan_experts, unpack
 from .cpu_paging import prefetch
 from .cpu_recorder import Recorder
-from .cpu_simd import LANES
+from .cpu_simd import IS_AMD, LANES
 from .cpu_tiles import is_paired
 from .ops import Ops, chosen_experts
 from .ops_checks import check_experts, check_norm, check_rotation, check_routing, check_rows, expect
@@ -35,7 +35,7 @@ def torch_gemm(dtype: torch.dtype, packed: bool) -> tuple[float, torch.dtype]:
         return 32 if packed else 16, dtype
     if dtype == torch.bfloat16 and (cpu.get("avx512_bf16") or cpu.get("bf16")) and torch.backends.mkldnn.is_available():
         return 48 if packed else 192, dtype
-    if LANES == 16 and "AMD" in cpu.get("cpu_name", ""):  # where MKL leaves AVX-512 unused
+    if LANES == 16 and IS_AMD:  # where MKL leaves AVX-512 unused
         return float("inf"), dtype
     return 64, torch.float32
 

@@ -20,6 +20,7 @@ if "+sse2" in FEATURES and not {"+avx2", "+fma", "+f16c"} <= set(FEATURES):
     raise ImportError("this x86 processor lacks AVX2")
 LANES = 16 if "+avx512bw" in FEATURES else 8
 HAS_BF16_DOT = "+avx512bf16" in FEATURES
+IS_AMD = "+sse4a" in FEATURES
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
@@ -104,14 +105,22 @@ class Builder:
             vectors = [self.fadd(self.pick(a, list(even), b), self.pick(a, list(odd), b)) for a, b in pairs]
         return vectors[0]
 
-    def prefetch(self, pointer: Any) -> None:
-        read, into_l1, data = I32(0), I32(3), I32(1)
-        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.bitcast(pointer, I8.as_pointer()), read, into_l1, data)
+    def prefetch(self, pointer: Any, read_once: bool) -> None:
+        # On AMD, weights that bypass the outer caches leave them to the activations and the interpreter.
+        read, locality, data = I32(0), I32(0 if read_once and IS_AMD else 3), I32(1)
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.bitcast(pointer, I8.as_pointer()), read, locality, data)
 
 
 @primitive(lambda pointer, offset: pointer)
 def at(b: Builder, kinds: Any, pointer: Any, offset: Any) -> Any:
     return b.at(pointer, offset)
+
+
+@primitive(lambda pointer, count: types.void)
+def prefetch(b: Builder, kinds: Any, pointer: Any, count: Any) -> None:
+    """Start loading a constant `count` of elements."""
+    for offset in range(0, kinds[1].literal_value, 512 // kinds[0].dtype.bitwidth):
+        b.prefetch(b.at(pointer, offset), read_once=False)
 
 
 @primitive(lambda like, address: like)

@@ -41,9 +41,9 @@ def _dot_products(
         b.write(b.at(out, b.mul(out_stride, I64(token))), b.pick(totals, list(range(token * ROWS, (token + 1) * ROWS))))
 
 
-def _prefetch(b: Builder, rows: list[Any], index: Any, ahead: Any, pace: Any) -> None:
+def _prefetch(b: Builder, rows: list[Any], index: Any, ahead: Any, pace: Any, read_once: bool) -> None:
     for row in rows:
-        b.prefetch(b.at(b.bitcast(row, I8.as_pointer()), b.add(ahead, b.mul(index, pace))))
+        b.prefetch(b.at(b.bitcast(row, I8.as_pointer()), b.add(ahead, b.mul(index, pace))), read_once)
 
 
 @primitive(lambda *_: types.void)
@@ -71,7 +71,7 @@ def dot_tile(b: Builder, kinds: Any, tokens: Any, rows: Any, x: Any, depth: Any,
 
     def add(sums: list[Any], index: Any, length: Any) -> list[Any]:
         if not isinstance(kinds[7], types.Literal):
-            _prefetch(b, rows, index, ahead, pace)
+            _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
         right = [operands(pointer, x_kind, index, length) for pointer in inputs]
         for r, row in enumerate(rows):
             for part, left in enumerate(operands(row, row_kind, index, length)):
@@ -107,7 +107,7 @@ def packed_tile(b: Builder, kinds: Any, tokens: Any, rows: Any, x: Any, depth: A
         return b.widen(b.pick(stored, [lane // group_words for lane in range(LANES)]), scale_kind)
 
     def add(sums: list[Any], index: Any, length: Any) -> list[Any]:
-        _prefetch(b, rows, index, ahead, pace)
+        _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
         chunk = b.at(x, b.mul(index, I64((fields + 1) * LANES)))
         inputs = [b.at(chunk, b.mul(x_stride, I64(t))) for t in range(tokens)]
         words = [b.read(b.at(row, b.mul(index, I64(LANES))), LANES, length) for row in rows]

@@ -9,7 +9,7 @@ from torch import Tensor
 from .context import Context
 from .ops import Ops, rotation_at
 from .step import packed_attention
-from .weights import Block, Mlp, Moe, Norm
+from .weights import Block, Matrix, Mlp, Moe, Norm
 
 
 class Stack(NamedTuple):
@@ -17,6 +17,7 @@ class Stack(NamedTuple):
     norm: Norm | None
     frequencies: Tensor
     rope_scale: float
+    head: Matrix | None = None
 
 
 def run_stack(
@@ -28,7 +29,7 @@ def run_stack(
     keep: Tensor | None = None,
     states: list[Tensor] | None = None,
 ) -> Tensor:
-    """The hidden states of packed tokens `x`, or of those in `keep`. `states` collects each layer's input.
+    """The outputs for packed tokens `x`, or for those in `keep`. `states` collects each layer's input.
 
     The residual stream stays in float32, and a pre-norm block leaves its last sum, `delta`, for the next norm to add.
     """
@@ -56,7 +57,8 @@ def run_stack(
         else:
             delta = feed_forward(ops, block.mlp, ops.norm_add(residual, delta, first))
             x, delta = ops.norm_add(residual, delta, second), None
-    return ops.add_norm(residual, delta, stack.norm) if stack.norm else ops.torch_op(_sum, residual, delta, x)
+    x = ops.add_norm(residual, delta, stack.norm) if stack.norm else ops.torch_op(_sum, residual, delta, x)
+    return ops.linear(x, [stack.head]) if stack.head else x
 
 
 def feed_forward(ops: Ops, mlp: Mlp | Moe, x: Tensor) -> Tensor:

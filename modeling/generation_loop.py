@@ -12,6 +12,7 @@ from .compat import CACHE
 from .context import OwnContext
 from .inputs import can_overflow, check_overflow
 from .sampling import choose, process
+from .weights import Matrix
 
 
 class Fetch:
@@ -32,16 +33,20 @@ class Loop:
 
     def __init__(self, model: Any, route: Route, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self.model, self.decoder, self.route = model, model.model, route
+        self.depth = model.model.config.num_hidden_layers
         self.processors, self.criteria, self.config, self.streamer = processors, criteria, config, streamer
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
 
-    def advance(self, tokens: Tensor, rows: list[int], cache: KVCache) -> Tensor:
-        """The hidden states [rows, count, width] of `tokens` [rows, count], which continue those rows of the cache."""
+    def advance(self, tokens: Tensor, rows: list[int], cache: KVCache, head: Matrix | None = None) -> Tensor:
+        """Continue those rows of the cache with `tokens` [rows, count]. Returns their hidden states, packed, or the
+        product of these with `head`."""
         context = OwnContext(cache, [cache.continuation(row, tokens.shape[1]) for row in rows])
-        hidden = self.decoder.run(self.embed(tokens).flatten(0, 1), context, self.route)
+        x, runner = self.embed(tokens.flatten()), self.route.runner
         cache.width += tokens.shape[1]
-        return hidden.unflatten(0, tokens.shape)
+        if runner is None:
+            return self.decoder.run(x, context, self.route)
+        return runner(x, context, self.route.attention, self.depth, head=head)
 
     def embed(self, tokens: Tensor) -> Tensor:
         weight = self.decoder.embed_tokens.weight
@@ -59,9 +64,12 @@ class Loop:
         finished = torch.zeros(batch, dtype=torch.bool, device=device)
         rows, index, stopped = list(range(batch)), None, set[int]()
 
+        # The prefill has checked the head's kernel, so the head can now be part of the recorded step.
+        head = self.model.fused_head(logits) if self.route.runner and self.decoder.engine.all_passed else None
+
         def step(tokens: Tensor) -> Tensor:
-            hidden = self.advance((tokens if index is None else tokens[index])[:, None], rows, cache)
-            new = self.model.logits_of(hidden)[:, 0].to(device)
+            new = self.advance((tokens if index is None else tokens[index])[:, None], rows, cache, head)
+            new = (new if head else self.model.logits_of(new)).to(device)
             return new if index is None else logits.index_copy_(0, index, new)
 
         logits = logits.to(device)

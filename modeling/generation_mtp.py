@@ -53,7 +53,7 @@ class DraftingLoop(Loop):
                 return self.collect(answers, input_ids.shape[1], cache)
             rows, drafts = [rows[i] for i in live], drafts.to(input_ids.device)[live]
             tokens = torch.stack([torch.cat([answers[row].ids[0, -1:] for row in rows]), drafts], 1)
-            hidden = self.advance(tokens, rows, cache)
+            hidden = self.advance(tokens, rows, cache).unflatten(0, tokens.shape)
             accepted = []
             for row, draft, logits in zip(rows, drafts.tolist(), self.model.logits_of(hidden)):
                 answer, held = answers[row], cache.rows[row]

@@ -12,6 +12,7 @@ from .context import Context, OwnContext
 from .fused import Stack, run_stack
 from .ops import Ops
 from .spans import staged
+from .weights import Matrix
 
 logger = logging.get_logger("transformers.exaone_ernie")
 MOST_QUERIES, MOST_TOKENS, MOST_GRAPHS = 16, 256, 8
@@ -21,7 +22,7 @@ class Graph:
     """One step over one storage. What changes between steps lives in tensors, which `replay` overwrites."""
 
     def __init__(self, ops: Ops, stack: Stack, x: Tensor, context: OwnContext, attention: str) -> None:
-        self.x = x.clone()
+        self.x, self.stack = x.clone(), stack  # the recording holds only the addresses of the weights
         self.positions = context.positions_on(x.device)
         self.tables = {window: spans.on(x.device).whole for window, spans in context.spans.items()}
         self.run = ops.capture(lambda ops: run_stack(ops, stack, self.x, context, attention), x.device)
@@ -61,8 +62,9 @@ class Runner:
         depth: int | None = None,
         keep: Tensor | None = None,
         states: list[Tensor] | None = None,
+        head: Matrix | None = None,
     ) -> Tensor:
-        stack, x = self.stack._replace(blocks=self.stack.blocks[:depth]), x.contiguous()
+        stack, x = self.stack._replace(blocks=self.stack.blocks[:depth], head=head), x.contiguous()
         if states is None and isinstance(context, OwnContext) and (graph := self._graph(stack, x, context, attention)):
             hidden = graph.replay(x, context)
             return hidden if keep is None else hidden[keep]
@@ -75,7 +77,8 @@ class Runner:
         if not (self.can_capture and context.is_decoding and small and attention != "sdpa"):
             return None
         graphs = self.graphs.setdefault(context.storage, {})
-        key = len(x), len(queries), len(stack.blocks), attention, torch.get_num_threads()
+        key: tuple[object, ...] = len(x), len(queries), len(stack.blocks), attention, torch.get_num_threads()
+        key += (stack.head.addresses, stack.head.rows) if stack.head else ()
         graph = graphs.pop(key, None)
         if graph is None:
             try:

@@ -16,7 +16,7 @@ from .checkpoint_checks import Contents
 from .compat import CACHE
 from .decoder import Decoder
 from .inputs import can_overflow, check_overflow
-from .layers import project
+from .layers import PackedLinear, matrix_of, project
 from .layers_moe import balancing_loss
 from .loss import chunked_loss, next_token_targets
 from .plain import is_plain, is_tokenwise, is_unobserved
@@ -126,15 +126,18 @@ class CausalLM(WithHead):
         return isinstance(self.model, Decoder) and is_unobserved(self.model) and is_tokenwise(self.lm_head)
 
     def logits_of(self, hidden: Tensor) -> Tensor:
-        bare = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and self._has_bare_head()
-        weight = self.lm_head.weight if bare else None
-        if (
-            weight is not None
-            and weight.is_contiguous()
-            and (weight.device, weight.dtype) == (hidden.device, hidden.dtype)
-        ):
-            return project(self.model.engine, hidden, Matrix(weight.detach()))
-        return self.lm_head(hidden)
+        matrix = None if torch.is_grad_enabled() or torch.compiler.is_compiling() else self.fused_head(hidden)
+        return self.lm_head(hidden) if matrix is None else project(self.model.engine, hidden, matrix)
+
+    def fused_head(self, like: Tensor) -> Matrix | None:
+        """The head's weights, if a kernel may stand in for calling it on activations like these."""
+        if not (self._has_bare_head() or (type(self.lm_head) is PackedLinear and is_plain(self.lm_head))):
+            return None
+        if self.lm_head.bias is not None:
+            return None
+        matrix = matrix_of(self.lm_head)
+        fits = matrix.data.is_contiguous() and matrix.data.device == like.device
+        return matrix if fits and (matrix.bits or matrix.data.dtype == like.dtype) else None
 
     def _has_bare_head(self) -> bool:
         head = self.lm_head
