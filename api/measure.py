@@ -48,9 +48,9 @@ def time_generate(model: Any, input_ids: Tensor, new_tokens: int, streamer: Any 
     return Speed(input_ids.numel() / (first - start), decode)
 
 
-def interleaved(trials: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, Any]:
+def interleaved(trials: Mapping[K, Callable[[], Any]], rounds: int, warm_up: bool = True) -> dict[K, Any]:
     """The median of each trial's results, field by field. Taking turns spreads the machine's moods over all."""
-    for trial in trials.values():
+    for trial in trials.values() if warm_up else ():
         trial()
     results = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
 

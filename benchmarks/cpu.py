@@ -33,10 +33,10 @@ def llama_for(folder: Path, bits: int = 0) -> Llama:
     return Llama(path, 2048)
 
 
-def compare(phase: str, trials: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def compare(phase: str, trials: dict[str, Callable[[], Any]], rounds: int, warm_up: bool = True) -> dict[str, float]:
     """Trials named "peer: variant" count as that peer's best."""
     best: dict[str, float] = {}
-    for name, result in measure.interleaved(trials, rounds).items():
+    for name, result in measure.interleaved(trials, rounds, warm_up).items():
         peer = name.partition(":")[0]
         best[peer] = max(best.get(peer, 0), getattr(result, phase, result))
     return best
@@ -71,7 +71,8 @@ def speed(results: Results, title: str, folder: Path, rounds: int) -> None:
         operations = measure.operations_per_token(ours, prompt)
         trials = contenders(ours, llama, 1, prompt, 1) | {"limit": lambda work=operations: gemm() / work}
         results.add(
-            f"{title}: prefill {prompt}", compare("prefill", trials, rounds if prompt == 256 else min(rounds, 2))
+            f"{title}: prefill {prompt}",
+            compare("prefill", trials, *((rounds,) if prompt == 256 else (min(rounds, 2), False))),
         )
     llama.close()
 
@@ -89,7 +90,7 @@ def dtypes(results: Results, title: str, folder: Path, rounds: int) -> None:
     """A pass over so many tokens, in every dtype: a cliff between the vector and matrix paths would show here."""
     for dtype in ("bfloat16", "float16", "float32"):
         ours = exaone_ernie.from_pretrained(folder, dtype=dtype, backend="numba")
-        for batch in (1, 4, 16, 64, 128, 256):
+        for batch in (1, 4, 16, 64, 256):
             results.add(
                 f"{title}: {dtype}, batch {batch}",
                 compare("decode", contenders(ours, None, batch, 1, 3), min(rounds, 2)),

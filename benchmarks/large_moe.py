@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import torch
 from common import CPU, Results, checkpoint, parser
+from workloads import drafting
 
 import exaone_ernie
 from exaone_ernie import measure
@@ -81,6 +82,10 @@ def generate(folder: Path, started: float) -> dict[str, Any]:
     }
 
 
+def draft(folder: Path) -> dict[str, float]:
+    return drafting(exaone_ernie.from_pretrained(folder, backend="numba"), 3)
+
+
 def pack(source: Path, out: Path) -> dict[str, float]:
     seconds = measure.seconds(lambda: quantize(source, out, 4))
     return {"seconds": seconds, "resident GB": measure.peak_memory(CPU) / 1e9}
@@ -109,6 +114,7 @@ def main() -> None:
         results.add("quantising", in_new_process(pack, source, packed))
     evict(source), evict(packed)
     results.add("4-bit", in_new_process(generate, packed, time.time()) | {"memory GB/s": memory_bandwidth()})
+    results.add("4-bit, drafting", in_new_process(draft, packed))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ def trainable(folder: Path, contender: str) -> Any:
     model = stock_twin(model, experts_implementation=experts or None) if name == "stock" else model
     model.tie_weights()
     model.gradient_checkpointing_enable()
-    return model.train()
+    step(model.train(), 16)
+    return model
 
 
 def step(model: Any, tokens: int) -> float:
@@ -45,10 +46,11 @@ def main() -> None:
             peaks[name] = pool.submit(peak, dense, name, 4096).result()
     results.add("ERNIE 0.3B, 4096 tokens: peak MB", peaks)
     trials = {name: partial(step, trainable(dense, name), 4096) for name in peaks}
-    results.add("ERNIE 0.3B, 4096 tokens: seconds", interleaved(trials, rounds))
+    results.add("ERNIE 0.3B, 4096 tokens: seconds", interleaved(trials, rounds, warm_up=False))
     moe = checkpoint(arguments.work, "ERNIE-4.5-21B-A3B-PT", 2)
-    trials = {name: partial(step, trainable(moe, name), 4096) for name in ("ours", "stock, grouped_mm", "stock, eager")}
-    results.add("ERNIE 21B, 2 layers, 4096 tokens: seconds", interleaved(trials, rounds))
+    contenders = "ours", "stock, grouped_mm", "stock, eager"
+    trials = {name: partial(step, trainable(moe, name), 2560) for name in contenders}
+    results.add("ERNIE 21B, 2 layers, 2560 tokens: seconds", interleaved(trials, rounds, warm_up=False))
 
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ class KVCache(DynamicCache):
             if same:
                 moved = source_slots != target_slots
                 source_slots, target_slots = source_slots[moved], target_slots[moved]
-            for layer in [layer for layer in old.layers if self.windows[layer] == window]:
+            for layer in [i for i, kind in enumerate(self.windows) if kind == window and i in old.layers]:
                 before = old.layers[layer] if keep_old else old.layers.pop(layer)  # never two whole caches at once
                 source_slots, target_slots = source_slots.to(before[0].device), target_slots.to(before[0].device)
                 for was_buffer, buffer in zip(before, new.buffers(layer, window, before[0], *before[0].shape[1:])):

@@ -113,6 +113,20 @@ def compact_spans(runs: list[Run], window: int | None) -> Spans:
     return Spans(queries, [count + past for count, past in zip(queries, pasts)], window)
 
 
+def make_room_for_gaps(cache: Any, real: Tensor, cached: int, windows: list[int | None]) -> None:
+    """Stock's sliding layers count padding that follows a real token as part of the window, and so drop too much."""
+    reach = max(window or 0 for window in windows)
+    if not reach:
+        return
+    if (real[:, :-1] & ~real[:, 1:]).any():
+        stop_sliding(cache)
+    if not cached:
+        vars(cache).pop("first_held", None)
+    for row, first in zip(real[:, :cached], getattr(cache, "first_held", ())):
+        if row[:first].any() and row[first:].sum() < reach - 1:
+            raise ValueError(LOST_KEYS)
+
+
 def stop_sliding(cache: Any) -> None:
     """Make the sliding layers of a stock cache keep every key from now on.
 

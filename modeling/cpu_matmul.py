@@ -112,12 +112,12 @@ def packed_matmul(begin: int, end: int, arguments: Any) -> None:
                         inputs, tile = at(x, (first + token) * x_stride), at(sums, token * ROW_BLOCK + i * ROWS)
                         if tokens - token == 1:
                             packed_tile(
-                                1, rows, inputs, words, tile, ROW_BLOCK, PREFETCH_BYTES, 64,
+                                1, rows, inputs, words, tile, ROW_BLOCK, 2 * PREFETCH_BYTES, 64,
                                 scales, x_stride, bits, group_words, paired,
                             )  # fmt: skip
                         else:
                             packed_tile(
-                                2, rows, inputs, words, tile, ROW_BLOCK, PREFETCH_BYTES, 64,
+                                2, rows, inputs, words, tile, ROW_BLOCK, 2 * PREFETCH_BYTES, 64,
                                 scales, x_stride, bits, group_words, paired,
                             )  # fmt: skip
                 _write(at(out, first * out_stride + job[COLUMN] + top), out_stride, sums, tokens, apart, height)

@@ -118,6 +118,7 @@ def packed_tile(b: Builder, kinds: Any, tokens: Any, rows: Any, x: Any, depth: A
                 for t in range(tokens):
                     operand = b.bitcast(right[t], WORDS) if paired else right[t]
                     parts[t * ROWS + r] = (b.dot_pairs if paired else b.fma)(left, operand, parts[t * ROWS + r])
+        _prefetch(b, scales, index, I64(256), I64(2 * LANES // (group_words or 1 << 30)), read_once=tokens == 1)
         factors = [scale(pointer, index, length) for pointer in scales]
         return [b.fma(part, factors[i % ROWS], total) for i, (part, total) in enumerate(zip(parts, sums))]
 

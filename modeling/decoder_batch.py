@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .backend import is_tracing
-from .cache import LOST_KEYS, KVCache
-from .context import Context, OwnContext, PagedContext, StockContext, stop_sliding
+from .cache import KVCache
+from .context import Context, OwnContext, PagedContext, StockContext, make_room_for_gaps
 from .inputs import check_context, host_mask
 from .ops import Ops
 from .runs import History, Padding, Run, find_runs, in_chunks, spread, token_count
@@ -29,8 +29,14 @@ class Batch:
         self.has_full_mask = not self.is_paged and (isinstance(mask, dict) or getattr(mask, "ndim", 2) == 4)
         if not self.is_paged and rest.get("is_causal") is False:
             raise ValueError("is_causal=False is not implemented; pass a 4D attention_mask")
-        obstacle = "router logits were asked for" if "router_logits" in records else None
-        self.route = decoder.engine.choose(decoder, x, "the mask is 4D" if self.has_full_mask else obstacle)
+        obstacles = {
+            "the mask is 4D": self.has_full_mask,
+            "attention weights were asked for": "attentions" in records,
+            "router logits were asked for": "router_logits" in records,
+        }
+        self.route = decoder.engine.choose(decoder, x, next(filter(obstacles.get, obstacles), None))
+        if "attentions" in records:
+            self.route.attention = "eager"
 
     def run(self, keep: slice | Tensor, head: Head) -> Tensor:
         """`head` of the final hidden states, [rows, kept columns, ...]. Fills `records` on the way."""
@@ -62,57 +68,26 @@ class Batch:
             raise ValueError(f"the static cache holds {self.cache.get_max_length()} tokens, not {cached + self.width}")
         return cached, host_mask(self.mask, self.rows, cached, self.width, may_be_longer=is_static)
 
-    def _make_room_for_gaps(self, mask: Tensor | None) -> None:
-        """Stock's sliding layers count padding that follows a real token as part of the window."""
-        if mask is not None and self.cache is not None and (mask[:, :-1] & ~mask[:, 1:]).any():
-            stop_sliding(self.cache)
-        if (first_held := getattr(self.cache, "first_held", None)) and (reach := max(w or 0 for w in self.windows)):
-            cached = int(self.cache.get_query_offset())
-            if not cached:  # it was reset
-                del self.cache.first_held
-                return
-            rows = torch.ones(self.rows, cached, device="cpu") if mask is None else mask[:, :cached]
-            for row, first in zip(rows, first_held):
-                if row[:first].any() and row[first:].sum() < reach - 1:
-                    raise ValueError(LOST_KEYS)
-
     def _packed(self, keep: slice | Tensor, head: Head) -> Tensor:
         cached, mask = self._padding_mask()
         new_mask = None if mask is None or mask[:, cached:].all() else mask[:, cached:]
         # Writing into our cache in place would cut the keys off from their gradients.
         is_own = not torch.is_grad_enabled() and KVCache.can_adopt(self.cache)
-        if is_own:
-            history = KVCache.adopt(self.cache, self.windows).open(self.rows, mask)
-            self.cache.spares = self.route.runner.spares if self.route.runner else self.cache.spares
-        else:
-            held = [cached] * self.rows if mask is None else mask[:, :cached].sum(1).tolist()
-            history = [History(count, count) for count in held]
+        history = self._open_own_cache(mask) if is_own else self._history(cached, mask)
         starts = self.rest.get("cu_seq_lens_q")
-        runs = find_runs(
-            new_mask, self.positions, self.width, cached, history, () if starts is None else set(starts.tolist())
-        )
+        starts = () if starts is None else set(starts.tolist())
+        runs = find_runs(new_mask, self.positions, self.width, cached, history, starts)
         if not cached:
             check_context(max((len(run.columns) for run in runs), default=0), self.decoder.config)
-        if not runs:
-            if not is_own:
-                raise ValueError("the prompt is empty: attention_mask marks every token as padding")
-            self.cache.width += self.width
-            return self._finish(torch.zeros_like(self.x), keep, head)
+        if not runs and not is_own:
+            raise ValueError("the prompt is empty: attention_mask marks every token as padding")
 
         padding = Padding(new_mask, self.rows, self.width)
-        if not self.route.tokenwise and self.route.runner is None:
-            context = self._context(runs, mask, cached, is_own)
-            positions = padding.unpack(context.positions_on(self.x.device))
-            step = PackedStep(context, self.route.attention, padding)
-            hidden = self.decoder.run_modules(self.x, positions, step, self.records)
-            out = self._finish(padding.unpack(padding.pack(hidden)), keep, head)
-        elif self.records:
-            context = self._context(runs, mask, cached, is_own)
-            hidden = self.decoder.run(padding.pack(self.x), context, self.route, None, self.records)
-            for name, tensors in self.records.items():
-                unpacked = [padding.unpack(tensor.flatten(0, -2)) for tensor in tensors]
-                tensors[:] = [t.flatten(0, 1) for t in unpacked] if name == "router_logits" else unpacked
-            out = self._finish(padding.unpack(hidden), keep, head)
+        if not runs:  # a chunk of a prompt can be all padding
+            out = self._finish(torch.zeros_like(self.x), keep, head)
+        elif self.records or not (self.route.tokenwise or self.route.runner):
+            context = OwnContext(self.cache, runs) if is_own else self._stock_context(runs, cached, mask)
+            out = self._finish(self._every_state(context, padding), keep, head)
         else:
             everything = isinstance(keep, slice) and len(range(self.width)[keep]) == self.width
             tokens, index = (None, None) if everything else padding.select(keep)
@@ -120,20 +95,40 @@ class Batch:
             if is_own:
                 hidden = self._in_chunks(x, runs, tokens)
             else:
-                hidden = self.decoder.run(x, self._context(runs, mask, cached, is_own), self.route, tokens)
+                hidden = self.decoder.run(x, self._stock_context(runs, cached, mask), self.route, tokens)
             out = padding.unpack(head(hidden)) if index is None else spread(head(hidden), index)
         if is_own:
             self.cache.width += self.width
         return out
 
-    def _context(self, runs: list[Run], mask: Tensor | None, cached: int, is_own: bool) -> Context:
-        if is_own:
-            return OwnContext(self.cache, runs)
+    def _open_own_cache(self, mask: Tensor | None) -> list[History]:
+        cache = KVCache.adopt(self.cache, self.windows)
+        if self.route.runner:
+            cache.spares = self.route.runner.spares
+        return cache.open(self.rows, mask)
+
+    def _history(self, cached: int, mask: Tensor | None) -> list[History]:
+        held = [cached] * self.rows if mask is None else mask[:, :cached].sum(1).tolist()
+        return [History(count, count) for count in held]
+
+    def _stock_context(self, runs: list[Run], cached: int, mask: Tensor | None) -> Context:
         if self.cache is None:
             return Context.of(runs, self.windows)
-        self._make_room_for_gaps(mask)
-        mask = torch.ones(self.rows, cached + self.width, dtype=torch.bool, device="cpu") if mask is None else mask
-        return StockContext(self.cache, runs, self.windows, mask, self.width)
+        real = torch.ones(self.rows, cached + self.width, dtype=torch.bool, device="cpu") if mask is None else mask
+        make_room_for_gaps(self.cache, real, cached, self.windows)
+        return StockContext(self.cache, runs, self.windows, real, self.width)
+
+    def _every_state(self, context: Context, padding: Padding) -> Tensor:
+        """One pass that someone watches, through `records` or through hooks, which expect the padded shape."""
+        if not (self.route.tokenwise or self.route.runner):
+            positions = padding.unpack(context.positions_on(self.x.device))
+            step = PackedStep(context, self.route.attention, padding)
+            return padding.unpack(padding.pack(self.decoder.run_modules(self.x, positions, step, self.records)))
+        hidden = self.decoder.run(padding.pack(self.x), context, self.route, None, self.records)
+        for name, tensors in self.records.items():
+            unpacked = [padding.unpack(tensor.flatten(0, -2)) for tensor in tensors]
+            tensors[:] = [tensor.flatten(0, 1) for tensor in unpacked] if name == "router_logits" else unpacked
+        return padding.unpack(hidden)
 
     def _in_chunks(self, x: Tensor, runs: list[Run], keep: Tensor | None) -> Tensor:
         """A long prompt goes a piece at a time, so that its activations do not grow with it."""
@@ -146,6 +141,14 @@ class Batch:
             outputs.append(self.decoder.run(x[start:end], context, self.route, wanted))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
+    def _check_masked(self) -> None:
+        cached, mask = self._padding_mask()
+        real = torch.ones(self.rows, cached + self.width, dtype=torch.bool, device="cpu") if mask is None else mask
+        if not cached and self.positions is None:
+            check_context(int(real.sum(1).max()), self.decoder.config)
+        if self.cache is not None:
+            make_room_for_gaps(self.cache, real, cached, self.windows)
+
     def _masked(self) -> Tensor:
         device, cache = self.x.device, self.cache
         cached = 0 if cache is None else cache.get_query_offset()
@@ -156,11 +159,7 @@ class Batch:
             positions = columns[None] if self.positions is None else self.positions.view(-1, self.width)
         else:
             if not is_tracing():
-                self._make_room_for_gaps(self._padding_mask()[1])
-                if not cached and self.positions is None:
-                    check_context(
-                        self.width if self.mask is None else int(self.mask.bool().sum(1).max()), self.decoder.config
-                    )
+                self._check_masked()
             real = self.mask
             if real is None:
                 real = torch.ones(

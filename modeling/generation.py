@@ -110,13 +110,18 @@ class FlashGenerationMixin(GenerationMixin):
         common = logits_processor, stopping_criteria, config, synced_gpus, streamer
         if config.use_mtp and config.assistant_early_exit is None and config.prompt_lookup_num_tokens is None:
             return self._draft_with_own_head(input_ids, *common, **model_kwargs)
-        if cache is not None and not KVCache.can_adopt(cache):
-            stop_sliding(cache)  # rejected drafts must be undone, also past the window
-        if cache is not None and (cached := int(cache.get_seq_length())):
-            # Stock's first pass sends the whole prompt, whatever is cached already.
-            cache.reset()
-            if input_ids.shape[1] <= cached:
+        if cache is not None:
+            if (
+                model_kwargs["position_ids"].shape[-1]
+                != (input_ids if inputs_tensor is None else inputs_tensor).shape[1]
+            ):
                 raise ValueError("with a filled cache, assisted generation needs the whole conversation in input_ids")
+            if KVCache.can_adopt(cache):
+                KVCache.adopt(cache, self.config.windows)
+            else:
+                stop_sliding(cache)  # rejected drafts must be undone, also past the window
+            if cached := int(cache.get_seq_length()):
+                cache.crop(-cached)  # stock's first pass sends the whole prompt, whatever is cached already
         try:
             assistants = inputs_tensor, assistant_model, assistant_tokenizer, tokenizer
             return super()._assisted_decoding(input_ids, *common, *assistants, **model_kwargs)

@@ -34,32 +34,36 @@ class SummedCrossEntropy(torch.autograd.Function):
         weight_grad = (
             torch.zeros_like(weight, dtype=torch.float32) if differentiate and ctx.needs_input_grad[1] else None
         )
-        for start in range(0, len(hidden), CHUNK):
-            rows, wanted = hidden[start : start + CHUNK], targets[start : start + CHUNK, None]
-            log_probabilities = (rows @ weight.T).log_softmax(-1, torch.float32)
-            total -= log_probabilities.gather(1, wanted).sum()
-            if not differentiate:
-                continue
-            grad = log_probabilities.exp_().scatter_add_(1, wanted, total.new_full(wanted.shape, -1))
-            grad = grad.mul_(GRADIENT_SCALE).to(hidden.dtype)
-            del log_probabilities
+
+        def add_chunk(part: slice) -> Tensor:
+            rows, wanted = hidden[part], targets[part, None]
+            scores = (rows @ weight.T).float()  # worked on in place: this is the largest buffer of a training step
+            scores -= scores.amax(-1, keepdim=True)
+            picked, sums = scores.gather(1, wanted), scores.exp_().sum(-1, keepdim=True)
+            if differentiate:
+                scores = scores.scatter_add_(1, wanted, -sums).mul_(GRADIENT_SCALE / sums).to(hidden.dtype)
             if hidden_grad is not None:
-                hidden_grad[start : start + CHUNK] = grad @ weight
+                hidden_grad[part] = scores @ weight
             if weight_grad is not None:
-                for target, columns in zip(weight_grad.split(16 * CHUNK), grad.split(16 * CHUNK, 1)):
+                for target, columns in zip(weight_grad.split(16 * CHUNK), scores.split(16 * CHUNK, 1)):
                     target += columns.T @ rows
+            return (sums.log() - picked).sum()
+
+        for start in range(0, len(hidden), CHUNK):
+            total += add_chunk(slice(start, start + CHUNK))
         ctx.save_for_backward(hidden_grad, weight_grad)
         ctx.dtype = hidden.dtype
         return total
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        scale = outer / GRADIENT_SCALE
-        grads = [
-            grad if grad is None else torch.mul(grad, scale.view(1), out=torch.empty_like(grad, dtype=ctx.dtype))
-            for grad in ctx.saved_tensors
-        ]
-        return *grads, None, None
+        def scaled(grad: Tensor) -> Tensor:
+            out = torch.empty_like(grad, dtype=ctx.dtype)
+            for source, target in zip(grad.split(16 * CHUNK), out.split(16 * CHUNK)):  # no second float32 copy
+                target.copy_(source.float() * (outer / GRADIENT_SCALE))
+            return out
+
+        return *(None if grad is None else scaled(grad) for grad in ctx.saved_tensors), None, None
 
 
 class DeferredTensor(Tensor):

@@ -21,7 +21,8 @@ def widened(x: Tensor) -> Tensor:
 
 def normalized(x: Tensor, eps: float) -> Tensor:
     x = widened(x)
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]  # no squared copy of x
+    return x * torch.rsqrt(mean_square + eps)
 
 
 def rotation_at(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -34,7 +35,10 @@ def rotated(x: Tensor, rotation: Tensor, pairing: str) -> Tensor:
     cos, sin = rotation[..., None, :].unbind(-3)
     axis, shape = (-2, (2, -1)) if pairing == "halves" else (-1, (-1, 2))
     first, second = x.unflatten(-1, shape).unbind(axis)
-    return torch.stack((first * cos - second * sin, second * cos + first * sin), axis).flatten(-2).to(x.dtype)
+    halves = (
+        (a * cos).addcmul_(b, sin, value=sign).to(x.dtype) for a, b, sign in ((first, second, -1), (second, first, 1))
+    )
+    return torch.stack(list(halves), axis).flatten(-2)
 
 
 def chosen_experts(

@@ -172,6 +172,8 @@ class FlashPreTrainedModel(PreTrainedModel):
 def check_split(config: Any, arguments: dict[str, Any]) -> None:
     """A tensor-parallel split must give every rank whole heads and an equal share of every MLP."""
     distributed = arguments.get("distributed_config")
+    if (getattr(distributed, "pp_size", None) or 1) > 1:
+        raise ValueError("pipeline parallelism is not implemented; use device_map or tp_size")
     automatic = int(os.environ.get("WORLD_SIZE", 1)) if arguments.get("tp_plan") else 1
     ranks = getattr(distributed, "tp_size", None) or arguments.get("tp_size") or automatic
     if ranks > 1 and getattr(config, "quantization_config", None):

@@ -119,6 +119,8 @@ def test_hidden_states_attentions_and_router_logits_equal_stock(checkpoint, name
     flags |= {"output_router_logits": True} if name == MOE else {}
     wanted = stock(folder, attn_implementation="eager")(ids, labels=ids, **flags)
     got = ours(folder, attn_implementation="eager")(ids, labels=ids, **flags)
+    assert all(map(torch.equal, ours(folder)(ids, output_attentions=True).attentions, got.attentions))
+    assert len(ours(folder)(ids, output_attentions=True).attentions) == 4
     assert list(got) == list(wanted)
     for key in set(wanted) - {"cache", "past_key_values"}:
         torch.testing.assert_close(got[key], wanted[key], atol=2e-4, rtol=0)

@@ -58,3 +58,5 @@ def test_the_router_stays_float32_under_fsdps_mixed_precision(checkpoint, run):
 def test_an_impossible_split_names_its_cause(checkpoint):
     with pytest.raises(ValueError, match="4 ranks: num_key_value_heads is 2"):
         ours(checkpoint(ERNIE), distributed_config=DistributedConfig(tp_size=4))
+    with pytest.raises(ValueError, match="pipeline parallelism"):
+        ours(checkpoint(ERNIE), distributed_config=DistributedConfig(pp_size=2))

@@ -102,14 +102,14 @@ def drafting_options(method, folder):
     return {"assistant_model": assistant}
 
 
-@pytest.mark.parametrize("kind", ["default", "dynamic", "static", "filled"])
+@pytest.mark.parametrize("kind", ["default", "dynamic", "static", "filled", "filled by stock"])
 @pytest.mark.parametrize("method", ["lookup", "assistant", "early exit"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_other_drafts_work_with_every_cache_past_the_window(checkpoint, name, method, kind):
     model, prompt = ours(checkpoint(name)), tokens(1, 7).repeat(1, 3)
     cache = {"default": None, "static": StaticCache(model.config, 90)}.get(kind, DynamicCache(config=model.config))
-    if kind == "filled":
-        model(prompt[:, :18], past_key_values=cache)
+    if kind.startswith("filled"):
+        (model if kind == "filled" else stock(checkpoint(name)))(prompt[:, :18], past_key_values=cache)
     got = greedy(model, prompt, 40, past_key_values=cache, **drafting_options(method, checkpoint(name)))
     assert torch.equal(got, greedy(stock(checkpoint(name)), prompt, 40))
 
