@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 from .attention_flash import flash_attention
 from .cache import KVCache
+from .cache_storage import Storage
 from .context import OwnContext
 from .fused import Stack, run_stack
 from .graphs import Graph
@@ -18,7 +19,6 @@ from .weights import Block, Mlp
 
 # Several roundings' worth of relative error. A faulty kernel is off by about 1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-PROMPT = 20  # long enough to take the prefill kernels
 WRITTEN_IN_PLACE = {"add_norm": (0,), "norm_add": (0,), "rotate_store": (3, 4)}
 
 
@@ -75,15 +75,15 @@ def check_stack(make_ops: type[Ops], stack: Stack, like: Tensor, attention: str)
     cache = KVCache.adopt(DynamicCache(), [block.window for block in blocks])
     cache.open(2, None)
     generator = torch.Generator().manual_seed(0)  # the caller's random stream stays untouched
-    graph = None
-    for counts in ((PROMPT, 2), (1, 1), (1, 1)):
+    graphs: dict[Storage, Graph] = {}
+    for counts in (*((prompt, 2) for prompt in make_ops.check_prompts), (1, 1), (1,), (1,)):
         x = torch.randn(sum(counts), like.shape[-1], generator=generator, device="cpu").to(like)
         context = OwnContext(cache, [cache.continuation(row, count) for row, count in enumerate(counts)])
         hidden = run_stack(CheckedOps(make_ops(), like.dtype, attention), stack, x, context, attention)
-        if counts == (1, 1) and attention != "sdpa":
-            graph = graph or Graph(make_ops(), stack, x, context, attention)
-            eager = run_stack(make_ops(), stack, x, context, attention)
-            compare("a replayed step", graph.replay(x, context), eager, hidden.dtype)
+        if counts == (1,) and attention != "sdpa":
+            if context.storage not in graphs:
+                graphs[context.storage] = Graph(make_ops(), stack, x, context, attention)
+            compare("a replayed step", graphs[context.storage].replay(x, context), hidden, like.dtype)
 
 
 def check_flash(like: Tensor, config: Any) -> None:

@@ -215,7 +215,8 @@ class KVCache(DynamicCache):
         self.pin(on=self.recording)
 
     def reset(self) -> None:
-        self.rows, self.width = [], 0
+        self.spares.give(self.storage)
+        self.rows, self.width, self.storage = [], 0, Storage(0, {})
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         if self.rows:

@@ -18,9 +18,17 @@ def bucket(slots: int) -> int:
 class Storage:
     """For each layer, keys and values [rows * capacity, heads, size]. Layers with the same window share a capacity."""
 
-    def __init__(self, rows: int, capacities: dict[int | None, int]) -> None:
-        self.rows, self.capacities = rows, capacities
+    def __init__(self, rows: int, capacities: dict[int | None, int], stream: int = 0) -> None:
+        self.rows, self.capacities, self.stream = rows, capacities, stream
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy made in inference mode must be writable outside it too."""
+        self.__dict__.update(state)
+        with torch.inference_mode(False):
+            self.layers = {
+                i: (k.clone(), v.clone()) if k.is_inference() else (k, v) for i, (k, v) in self.layers.items()
+            }
 
     def buffers(self, layer: int, window: int | None, like: Tensor, heads: int, size: int) -> tuple[Tensor, Tensor]:
         """Allocated at first use, which is when a layer's device, dtype and share of the heads are known."""
@@ -44,8 +52,8 @@ class Spares:
 
     MOST = 16
 
-    def __init__(self, budget: int = 0) -> None:
-        self.budget = budget
+    def __init__(self, budget: int = 0, device: torch.device | None = None) -> None:
+        self.budget, self.device = budget, device
         self.idle: list[Storage] = []
         self.lock = threading.RLock()  # a cache may be collected, and give its storage back, at any moment
 
@@ -63,12 +71,14 @@ class Spares:
                 del self.idle[0]
 
     def take(self, rows: int, capacities: dict[int | None, int]) -> Storage:
+        # A spare's last step may still be running, so only work queued behind it may have it.
+        stream = torch.cuda.current_stream(self.device).cuda_stream if self.device and self.device.type == "cuda" else 0
         with self.lock:
             for storage in self.idle:
-                if (storage.rows, storage.capacities) == (rows, capacities):
+                if (storage.rows, storage.capacities, storage.stream) == (rows, capacities, stream):
                     self.idle.remove(storage)
                     return storage
-        return Storage(rows, capacities)
+        return Storage(rows, capacities, stream)
 
     def close(self) -> None:
         with self.lock:

@@ -26,7 +26,7 @@ parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.
 
 # Numba has no 16-bit floats, so the integer type of a pointer says which one it points to.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
-POINTERS = {
+POINTERS: dict[object, Any] = {
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
     torch.float32: types.CPointer(types.float32),
@@ -62,7 +62,7 @@ class Kernel:
         return partial(parallel_for, 0, tasks, grain, function.address, packed)
 
     def _compile(self, key: tuple[object, ...]) -> None:
-        known: dict[object, Any] = {**POINTERS, int: types.int64, bool: types.int64, float: types.float64}
+        known = POINTERS | {int: types.int64, bool: types.int64, float: types.float64}
         fields = [types.literal(int(kind)) if isinstance(kind, Constant) else known[kind] for kind in key]
         signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(fields)))
         with self.lock:

@@ -22,6 +22,7 @@ def record_graph(run: Callable[[], Tensor], device: torch.device) -> Callable[[]
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()  # compiling and cuBLAS's first use of a stream cannot be captured; the step is safe to repeat
+            torch.cuda.empty_cache()  # frees dead graphs' memory, which the allocator cannot do during a capture
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 result = run()

@@ -56,6 +56,7 @@ class CudaOps(Ops):
     spare_bytes = 1 << 30
     prefill_chunk = 8192
     is_asynchronous = True
+    check_prompts = (20, 400, 1500)
 
     def capture(self, run: Callable[[Ops], Tensor], device: torch.device) -> Callable[[], Tensor]:
         return record_graph(lambda: run(self), device)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .backend import is_tracing
 from .cache import KVCache
+from .cache_storage import Spares
 from .context import Context, OwnContext, PagedContext, StockContext, make_room_for_gaps
 from .inputs import check_context, host_mask
 from .ops import Ops
@@ -103,8 +104,8 @@ class Batch:
 
     def _open_own_cache(self, mask: Tensor | None) -> list[History]:
         cache = KVCache.adopt(self.cache, self.windows)
-        if self.route.runner:
-            cache.spares = self.route.runner.spares
+        if not cache.storage.layers:  # storage that another route filled may have another dtype or device
+            cache.spares = self.route.runner.spares if self.route.runner else Spares()
         return cache.open(self.rows, mask)
 
     def _history(self, cached: int, mask: Tensor | None) -> list[History]:

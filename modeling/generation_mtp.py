@@ -34,6 +34,7 @@ class DraftingLoop(Loop):
     def run_drafting(self, input_ids: Tensor, hidden: Tensor, real: Tensor, cache: KVCache) -> Any:
         """`hidden` [rows, columns, width] belongs to the prompt's last columns, of which `real` are not padding."""
         answers = [Answer(row[None]) for row in input_ids]
+        self.earlier = cache.width - input_ids.shape[1]  # cached columns that `input_ids` leaves out
         self.draft_cache = KVCache.adopt(DynamicCache(), [None])
         self.draft_cache.open(len(answers), None)
         for answer, logits in zip(answers, self.model.logits_of(hidden[:, -1])):
@@ -57,7 +58,7 @@ class DraftingLoop(Loop):
             accepted = []
             for row, draft, logits in zip(rows, drafts.tolist(), self.model.logits_of(hidden)):
                 answer, held = answers[row], cache.rows[row]
-                column = answer.ids.shape[1] - 1
+                column = self.earlier + answer.ids.shape[1] - 1
                 held.columns[-2:] = column, column + 1
                 accepted.append(self.extend(answer, logits[0]) == draft and not answer.finished)
                 if accepted[-1]:
@@ -118,8 +119,8 @@ class DraftingLoop(Loop):
         if self.cache_is_seen(cache) and (short := [i for i, a in enumerate(answers) if a.ids.shape[1] < end]):
             self.advance(torch.cat([answers[row].ids[:, -1:] for row in short]), short, cache)
             for row in short:
-                cache.rows[row].columns[-1] = answers[row].ids.shape[1] - 1
-        cache.width = end - 1
+                cache.rows[row].columns[-1] = self.earlier + answers[row].ids.shape[1] - 1
+        cache.width = self.earlier + end - 1
 
         def by_step(rows: list[list[Tensor]]) -> tuple[Tensor, ...]:
             blank = torch.zeros_like(rows[0][0])

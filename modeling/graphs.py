@@ -41,7 +41,7 @@ class Runner:
     def __init__(self, stack: Stack, make_ops: type[Ops]) -> None:
         self.stack, self.make_ops = stack, make_ops
         self.graphs: WeakKeyDictionary[Storage, dict[object, Graph]] = WeakKeyDictionary()
-        self.spares = Spares(make_ops.spare_bytes)
+        self.spares = Spares(make_ops.spare_bytes, stack.frequencies.device)
         self.can_capture = make_ops is not Ops
         self._companion: Runner | None = None
 
@@ -84,6 +84,8 @@ class Runner:
             try:
                 with torch.inference_mode(False), torch.no_grad():  # later replays may be in either mode
                     graph = Graph(self.make_ops(), stack, x, context, attention)
+            except torch.OutOfMemoryError:
+                return None
             except RuntimeError as error:
                 self.can_capture = False
                 logger.warning(f"exaone-ernie: decode steps run without a graph, because recording one failed: {error}")

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_map_only
 CHUNK = 512
 # Keeps small probabilities clear of float16's underflow, as a gradient scaler would.
 GRADIENT_SCALE = 16.0
+# And this keeps their sum over a chunk clear of its overflow.
+SUM_SCALE = 32.0
 
 
 def next_token_targets(labels: Tensor, real: Tensor | None, ignore_index: int, shifted: bool) -> Tensor:
@@ -46,7 +48,7 @@ class SummedCrossEntropy(torch.autograd.Function):
                 hidden_grad[part] = scores @ weight
             if weight_grad is not None:
                 for target, columns in zip(weight_grad.split(16 * CHUNK), scores.split(16 * CHUNK, 1)):
-                    target += columns.T @ rows
+                    target.add_(columns.T @ (rows / SUM_SCALE), alpha=SUM_SCALE)
             return (sums.log() - picked).sum()
 
         for start in range(0, len(hidden), CHUNK):
@@ -102,7 +104,7 @@ class DeferredTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.value())
 
 

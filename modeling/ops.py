@@ -59,6 +59,8 @@ class Ops:
     spare_bytes = 0
     prefill_chunk = 2048
     is_asynchronous = False
+    # Prompt lengths that between them take every prefill kernel.
+    check_prompts: tuple[int, ...] = (20,)
 
     def capture(self, run: Callable[["Ops"], Tensor], device: torch.device) -> Callable[[], Tensor]:
         """A function that repeats `run`'s ops on the same memory, without `run`'s Python."""

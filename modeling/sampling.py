@@ -23,7 +23,7 @@ def top_p(warper: Any, scores: Tensor) -> Tensor:
     for row, out in zip(scores, kept):
         ascending = np.sort(row.numpy())
         shares = torch.from_numpy(ascending).softmax(-1).cumsum(-1).numpy()
-        count = shares.searchsorted(np.float32(1 - warper.top_p), "right")
+        count = int(shares.searchsorted(np.float32(1 - warper.top_p), "right"))
         count = max(min(count, len(row) - warper.min_tokens_to_keep), 0)
         cut = ascending[count]
         torch.threshold(row, float(np.nextafter(cut, np.float32("-inf"))), warper.filter_value, out=out)

@@ -159,4 +159,18 @@ def test_a_cache_made_in_inference_mode_works_outside_it(checkpoint):
     model, ids, cache = ours(checkpoint(HYBRID)), tokens(1, 40), DynamicCache()
     with torch.inference_mode():
         stepwise_logits(model, ids[:, :12], cache=cache)
-    assert_exact(stepwise_logits(model, ids[:, 12:], 1, cache), model(ids).logits[:, 12:])
+        duplicate = copy.deepcopy(cache)
+    for held, backend in ((cache, "numba"), (duplicate, "torch")):
+        model.set_backend(backend)
+        assert_exact(stepwise_logits(model, ids[:, 12:], 1, held), model(ids).logits[:, 12:])
+
+
+def test_storage_of_another_dtype_is_never_reused(checkpoint, monkeypatch):
+    monkeypatch.setattr("exaone_ernie.modeling.ops.Ops.spare_bytes", 1 << 30)  # as on a GPU
+    model, ids, cache = ours(checkpoint(MOE)), tokens(1, 4), DynamicCache()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(ids, past_key_values=cache)
+    with pytest.raises(ValueError, match="does not fit"):
+        model(ids[:, :1], past_key_values=cache)
+    cache.reset()
+    assert_exact(model(ids, past_key_values=cache).logits, stock(checkpoint(MOE))(ids).logits)

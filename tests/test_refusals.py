@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from tiny import ERNIE, HYBRID, MOE, VOCAB, assert_exact, greedy, ours, stock, stored_tensors, tiny_config, tokens
 from transformers import StoppingCriteria
 
+from exaone_ernie.configuration import configuration_common
 from exaone_ernie.hub_upload.build import build
 from exaone_ernie.hub_upload.families import parse_config
 from exaone_ernie.modeling.compat import CACHE
@@ -215,3 +217,10 @@ def test_a_huge_max_new_tokens_allocates_nothing_ahead(checkpoint):
     model, options = ours(checkpoint(ERNIE)), {"stopping_criteria": [Soon()], "return_dict_in_generate": True}
     caches = [greedy(model, tokens(1, 5), count, **options)[CACHE] for count in (3, 10**12)]
     assert caches[0].storage.capacities == caches[1].storage.capacities
+
+
+@pytest.mark.parametrize(("package", "version"), [("torch", "2.10.0+cpu"), ("transformers", "5.16.1")])
+def test_an_older_library_is_named(monkeypatch, package, version):
+    monkeypatch.setattr(f"{package}.__version__", version)
+    with pytest.raises(ImportError, match=f"needs {package} .* or newer, but {version[:4]}"):
+        runpy.run_path(configuration_common.__file__)

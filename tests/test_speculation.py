@@ -128,3 +128,11 @@ def test_a_failed_call_leaves_the_model_usable(checkpoint, options):
         greedy(model, **BATCH, eos_token_id=EARLY_ENDS),
         greedy(stock(checkpoint(HYBRID)), **BATCH, eos_token_id=EARLY_ENDS),
     )
+
+
+def test_a_drafted_turn_given_only_its_new_tokens_leaves_a_right_cache(checkpoint, verdicts):
+    model, ids, cache = ours(checkpoint(MOE)), tokens(1, 26), DynamicCache()
+    model(ids[:, :22], past_key_values=cache)
+    options = {"attention_mask": torch.ones_like(ids), "past_key_values": cache, "use_mtp": True, **FEW_TOKENS}
+    whole = torch.cat([ids[:, :22], greedy(model, ids[:, 22:], 9, **options)], 1)
+    assert_exact(model(whole[:, -1:], past_key_values=cache).logits, model(whole).logits[:, -1:])

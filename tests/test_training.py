@@ -10,7 +10,7 @@ from tiny import ERNIE, FAMILIES, HYBRID, MOE, VOCAB, assert_exact, greedy, left
 from training import DOCUMENTS, collate_packed, loss_curve
 from transformers import AutoTokenizer
 
-from exaone_ernie.modeling.loss import DeferredTensor
+from exaone_ernie.modeling.loss import DeferredTensor, chunked_loss
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -92,6 +92,14 @@ def test_the_loss_never_holds_all_the_logits(checkpoint, monkeypatch):
         output.logits.float().detach()
         output.loss.backward()
     assert 0 < largest.size <= model.lm_head.weight.numel() < 300 * VOCAB
+
+
+def test_the_loss_does_not_overflow_float16_on_a_large_channel():
+    hidden, weight = torch.full((512, 8), 60.0), torch.zeros(20, 8, requires_grad=True)
+    targets = torch.zeros(512, dtype=torch.long)
+    (wanted,) = torch.autograd.grad(torch.nn.functional.cross_entropy(hidden @ weight.T, targets), weight)
+    (got,) = torch.autograd.grad(chunked_loss(hidden.half(), weight.half(), targets, -100, None)[0], weight)
+    torch.testing.assert_close(got, wanted, rtol=2e-3, atol=0)
 
 
 def test_logits_read_after_the_step_are_those_of_the_forward_pass(checkpoint):

@@ -36,6 +36,7 @@ def graphs(monkeypatch):
     graphs, tiling = Graphs(cuda_ops.launch), cuda_ops.tiling
     monkeypatch.setattr("exaone_ernie.modeling.backend.kernels_for", lambda device: cuda_ops.CudaOps)
     monkeypatch.setattr("exaone_ernie.modeling.cache_storage.SMALLEST_BUCKET", 4)
+    monkeypatch.setattr(cuda_ops.CudaOps, "check_prompts", (3,))
     monkeypatch.setattr(cuda_ops, "launch", graphs.launch)
     monkeypatch.setattr(cuda_ops, "record_graph", graphs.record)
     monkeypatch.setattr(cuda_ops, "tiling", lambda *args: tiling(*args) | {"BLOCK_N": 128, "BLOCK_K": 32})
