@@ -79,11 +79,12 @@ def check_stack(make_ops: type[Ops], stack: Stack, like: Tensor, attention: str)
     for counts in (*((prompt, 2) for prompt in make_ops.check_prompts), (1, 1), (1,), (1,)):
         x = torch.randn(sum(counts), like.shape[-1], generator=generator, device="cpu").to(like)
         context = OwnContext(cache, [cache.continuation(row, count) for row, count in enumerate(counts)])
-        hidden = run_stack(CheckedOps(make_ops(), like.dtype, attention), stack, x, context, attention)
+        run_stack(CheckedOps(make_ops(), like.dtype, attention), stack, x, context, attention)
         if counts == (1,) and attention != "sdpa":
             if context.storage not in graphs:
                 graphs[context.storage] = Graph(make_ops(), stack, x, context, attention)
-            compare("a replayed step", graphs[context.storage].replay(x, context), hidden, like.dtype)
+            eager = run_stack(make_ops(), stack, x, context, attention)
+            compare("a replayed step", graphs[context.storage].replay(x, context), eager, like.dtype)
 
 
 def check_flash(like: Tensor, config: Any) -> None:

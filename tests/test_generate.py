@@ -136,7 +136,7 @@ def test_a_huge_max_new_tokens_allocates_nothing_ahead(checkpoint):
 def test_two_threads_share_a_model(checkpoint):
     model, prompts = ours(checkpoint(MOE), backend="numba"), [tokens(1 + i % 2, 7 + i, seed=i) for i in range(6)]
     wanted = [greedy(stock(checkpoint(MOE)), prompt) for prompt in prompts]
-    together = threading.Barrier(2)
+    together = threading.Barrier(2, timeout=120)
     with ThreadPoolExecutor(2) as pool:
         got = list(pool.map(lambda prompt: (together.wait(), greedy(model, prompt))[1], prompts))
     assert all(map(torch.equal, got, wanted))
