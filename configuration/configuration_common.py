@@ -67,6 +67,8 @@ class CheckedConfig:
         require(is_object, "quantization_config", scheme, "it must be an object")
         names = self.architectures
         require(isinstance(names, list | tuple | None), "architectures", names, "it must be a list of class names")
+        # The Thinking checkpoint's file says "eager", which older transformers would obey at a great cost in speed.
+        kwargs.pop("_attn_implementation", None)
         super().__post_init__(**kwargs)  # type: ignore[misc]
         self.check()
 
