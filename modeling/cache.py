@@ -152,7 +152,7 @@ class KVCache(DynamicCache):
             needed = max(len(row) - row.first_held(window) + new for row, new in zip(rows, extra))
             current = old.capacities.get(window, 0)
             roomy = needed <= current and (not window or needed < window)
-            capacities[window] = current if roomy and current <= bucket(bucket(needed)) else bucket(needed)
+            capacities[window] = current if roomy and current <= bucket(bucket(needed)) else bucket(needed, len(rows))
         same = (old.rows, old.capacities) == (len(rows), capacities)
         new = old if same else self.spares.take(len(rows), capacities)
         keep_old = same or self.spares.wants(old)

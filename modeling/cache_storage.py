@@ -9,9 +9,10 @@ from torch import Tensor
 SMALLEST_BUCKET = 256
 
 
-def bucket(slots: int) -> int:
+def bucket(slots: int, rows: int = 1) -> int:
     """A capacity with room to spare: at least half a step, where a step is about an eighth of the size."""
-    step = max(SMALLEST_BUCKET, 1 << max(slots.bit_length() - 4, 0))
+    smallest = SMALLEST_BUCKET // max(rows // 32, 1)  # in a very wide batch, the spare room would dwarf the keys
+    step = max(smallest, 1 << max(slots.bit_length() - 4, 0))
     return -(-(slots + step // 2) // step) * step
 
 

@@ -42,8 +42,8 @@ def test_every_tensor_comes_back_bit_for_bit(checkpoint, tmp_path, name, route):
     assert_same_tensors(stored_tensors(saved), stored_tensors(source))
     configs = [json.loads((folder / "config.json").read_text()) for folder in (source, saved)]
     assert all(configs[0][key] == configs[1][key] for key in ("architectures", "model_type"))
-    wanted = stock(source, attn_implementation="sdpa")(ids).logits
-    assert torch.equal(stock(saved)(ids).logits, wanted)
+    wanted = stock(source, attn_implementation="eager")(ids).logits
+    assert torch.equal(stock(saved, attn_implementation="eager")(ids).logits, wanted)
     assert_exact(remote(saved, dtype=torch.float32)(ids).logits, wanted)
 
 
