@@ -1,14 +1,10 @@
-"""The base class of every model here: how it is built, loaded and saved."""
+"""The base class of every model here: how it is built and loaded."""
 
 import copy
 import os
-import re
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
@@ -20,13 +16,12 @@ from .layers import Rope
 from .layers_moe import CorrectionBias, Router, StackedExperts
 from .layers_mtp import MultiTokenHead
 from .loading import Load, reshape_modules, without_stacking
-from .remote_code import auto_map, code_files
+from .saving import SavesWithCode
 
-WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 NOT_FOR_THE_CONFIG = (*HUB_ARGUMENTS, "dtype", "torch_dtype", "quantization_config", "trust_remote_code", "gguf_file")
 
 
-class FlashPreTrainedModel(PreTrainedModel):
+class FlashPreTrainedModel(SavesWithCode):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement = ["cache", "past_key_values"]
@@ -94,7 +89,7 @@ class FlashPreTrainedModel(PreTrainedModel):
     def _can_set_experts_implementation(cls) -> bool:
         return cls.config_class.model_type == "ernie4_5_moe"
 
-    # Loading and saving
+    # Loading
 
     @classmethod
     def from_pretrained(
@@ -135,38 +130,6 @@ class FlashPreTrainedModel(PreTrainedModel):
     def _load_pretrained_model(model: Any, state: Any, files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
         load_config = without_stacking(model, load_config)
         return PreTrainedModel._load_pretrained_model(model, state, files, load_config, *args, **kwargs)
-
-    def save_pretrained(self, save_directory: str | Path, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
-        """As in transformers, with the code. Old files are replaced only once the new ones are whole: they may be
-        the very files that the weights are mapped from."""
-        folder = Path(save_directory)
-        folder.mkdir(parents=True, exist_ok=True)
-        repo = {key: kwargs.pop(key) for key in ("repo_id", "private", "commit_message", "create_pr") if key in kwargs}
-        if len(args) < 4:
-            kwargs.setdefault("max_shard_size", "5GB")  # larger files cannot be mapped on a small machine
-        self.config.auto_map = auto_map(self.config_class)
-        is_main = args[0] if args else kwargs.get("is_main_process", True)
-        is_shared = getattr(self, "_device_mesh", None) is not None  # the ranks must all name the same folder
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
-            staging = folder if is_shared else Path(temporary)
-            writes = self.should_save_on_this_rank(is_main)
-            if writes and not getattr(self, "_hf_peft_config_loaded", False):
-                for name, text in code_files(self.config.model_type).items():
-                    (staging / name).write_text(text, encoding="utf-8", newline="\n")
-            super().save_pretrained(staging, *args, **kwargs)
-            names = [path.name for path in staging.iterdir() if path.is_file()]
-            if writes and not is_shared:
-                for name in names:
-                    os.replace(staging / name, folder / name)
-                if any(map(WEIGHT_FILE.fullmatch, names)):
-                    for stale in [p for p in folder.iterdir() if WEIGHT_FILE.fullmatch(p.name) and p.name not in names]:
-                        stale.unlink()
-        if push_to_hub and writes:
-            api = HfApi(token=kwargs.get("token"))
-            created = api.create_repo(
-                repo.pop("repo_id", folder.name), private=repo.pop("private", None), exist_ok=True
-            )
-            api.upload_folder(repo_id=created.repo_id, folder_path=folder, allow_patterns=names, **repo)
 
 
 def check_split(config: Any, arguments: dict[str, Any]) -> None:
