@@ -154,21 +154,6 @@ class SparseMLP(nn.Module):
             out = out + self.shared_experts(x)
         return out.view_as(hidden_states).to(x.dtype)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        """Take the published names too. `Trainer` resumes this way, and would otherwise keep the old experts."""
-        bias = "moe_statics.e_score_correction_bias"
-        if prefix + bias in state:
-            state[f"{prefix}gate.{bias}"] = state.pop(prefix + bias)
-        if isinstance(self.experts, StackedExperts):
-            for index in range(self.experts.num_experts):
-                targets = *self.experts.gate_up_proj.data[index].chunk(2), self.experts.down_proj.data[index]
-                for name, target in zip(("gate", "up", "down"), targets):
-                    if (key := f"{prefix}experts.{index}.{name}_proj.weight") in state:
-                        target.copy_(state.pop(key))
-                        for stacked in ("gate_up_proj", "down_proj"):
-                            state[f"{prefix}experts.{stacked}"] = getattr(self.experts, stacked).data
-        super()._load_from_state_dict(state, prefix, *args)
-
     def fused(self) -> Moe:
         return Moe(
             self.gate.fused(), self.experts.fused(), self.shared_experts.fused() if self.shared_experts else None

@@ -1,108 +1,173 @@
 """What `from_pretrained` does before and after transformers reads the weights."""
 
+import copy
+import os
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightRenaming
 
-from .checkpoint import HUB_ARGUMENTS, WEIGHTS, Checkpoint, Stored
-from .checkpoint_checks import PREFIX, Contents, check_tensors
-from .checkpoint_packing import check_readable, is_quantised, needs_expert_modules
-from .layers import MLP, PackedLinear
-from .layers_moe import CorrectionBias, ExpertList, SparseMLP
-from .layers_mtp import MultiTokenHead
-from .placement import DTYPES, EXPERTS_ON_CPU, gpu_and_budget, outgrows_memory, split_experts, why_not_on_demand
+from ..configuration.configuration_common import CheckedConfig, read_json
+from .adapters import fetch_adapter, import_peft
+from .checkpoint import HUB_ARGUMENTS, Stored
+from .checkpoint_checks import Contents, check_tensors, is_in_a_used_layer
+from .checkpoint_packing import as_scheme, check_readable
+from .layers import PackedLinear
+from .source import Source, hub_arguments
+from .tensor_layout import BACKBONE, PREFIX
 
-# With these, the tensors that transformers reads are not the ones in the usual files.
-OTHER_WEIGHTS = ("state_dict", "gguf_file", "variant", "key_mapping")
-FROZEN = (CorrectionBias, MultiTokenHead, PackedLinear)
-BACKBONE = re.compile(r"(embed_tokens|layers|norm)\.(?!.*lora_)")
-SCALES = re.compile(r"layers\.(\d+)\..*_proj\.(weight[._]|scale|qzeros|g_idx)")
+NOT_FOR_THE_CONFIG = (*HUB_ARGUMENTS, "dtype", "torch_dtype", "quantization_config", "trust_remote_code", "gguf_file")
+# compressed-tensors leaves `weight_shape` beside a weight that it has expanded, where it means nothing.
+SCALE = re.compile(r"_proj\.(weight[._](?!shape)|scale|qzeros|g_idx)")
 
 
 class Load:
-    """Checks the checkpoint, and adjusts `config` and `arguments` in place for transformers."""
+    """One call of `from_pretrained`. It adjusts `arguments`, which transformers then gets.
 
-    def __init__(self, source: Any, config: Any, arguments: dict[str, Any], on_demand: bool | None) -> None:
-        tensors = _stored_tensors(source, arguments)
-        self.contents = Contents(has_mtp=False)
-        if tensors is not None:
-            self.contents = check_tensors(config, tensors, check_shapes=not arguments.get("ignore_mismatched_sizes"))
-        stored, asked = getattr(config, "quantization_config", None), arguments.get("quantization_config")
-        self.contents.lists_experts = any(".experts." in name for name in self.contents.packed)
-        if self.contents.packed and asked:
+    A family with rules of its own extends `plan` and `finish`.
+    """
+
+    # Tensor parallelism must give every rank an equal share of these.
+    split_sizes: tuple[str, ...] = ("num_key_value_heads", "intermediate_size")
+
+    def __init__(
+        self,
+        model_class: type[PreTrainedModel],
+        name: str | Path | None,
+        config: PreTrainedConfig | str | Path | None,
+        **kwargs: Any,
+    ) -> None:
+        self.arguments = kwargs
+        self.token_ids = {key: value for key, value in kwargs.items() if key.endswith("_token_id")}
+        self.adapter: Path | None = None
+        self.source = None if name is None else self._find_source(name, config)
+        self.config = self._read_config(model_class, config)
+        self._check_split()
+        if self.source:
+            self._point_transformers_at(self.source)
+        self.tensors = self._stored_tensors()
+        self.stored_scheme = as_scheme(getattr(self.config, "quantization_config", None))
+        self.asked_scheme = as_scheme(self.arguments.get("quantization_config"))
+        self.contents = self.plan()
+
+    def plan(self) -> Contents:
+        """Checks the checkpoint, and decides what form the modules take."""
+        if self.arguments.pop("experts_on_demand", None):
+            raise ValueError("experts_on_demand needs a mixture of experts, and this model is dense")
+        if self.arguments.get("device_map") == "experts_on_cpu":
+            raise ValueError('device_map="experts_on_cpu" needs a mixture of experts, and this model is dense')
+        return self.check()
+
+    def check(self) -> Contents:
+        check_shapes = not self.arguments.get("ignore_mismatched_sizes")
+        contents = check_tensors(self.config, self.tensors, check_shapes) if self.tensors else Contents()
+        if contents.packed and self.asked_scheme:
             raise ValueError("the checkpoint is already quantised and runs as it is; leave out quantization_config")
-        if (stored or asked) and not self.contents.packed:
-            self._leave_to_transformers(stored, asked, tensors or {})
-        # transformers' own quantiser would expand the weights, so it must not hear of a scheme that we run.
-        self.scheme = vars(config).pop("quantization_config") if self.contents.packed else None
+        if contents.packed:
+            # transformers' own quantiser would expand the weights, so it must not hear of a scheme that we run.
+            del self.config.quantization_config
+        elif self.stored_scheme:
+            check_readable(self.stored_scheme, self.asked_scheme)
+        return contents
 
-        device_map = arguments.get("device_map")
-        self.gpu = gpu_and_budget(arguments.pop("max_memory", None)) if device_map == EXPERTS_ON_CPU else None
-        obstacle = why_not_on_demand(tensors or {}, config, arguments)
-        if on_demand is None:
-            on_demand = not obstacle and outgrows_memory(tensors or {}, arguments)
-        if self.gpu or on_demand:
-            if obstacle:
-                raise ValueError(f"the experts cannot stay in the checkpoint's files: {obstacle}")
-            if device_map not in (None, "auto", "cpu", {"": "cpu"}, EXPERTS_ON_CPU):
-                raise ValueError(f'with experts_on_demand, device_map must be "cpu" or "{EXPERTS_ON_CPU}"')
-            self.contents.on_demand = self.contents.lists_experts = True
-            arguments["device_map"] = None
-
-    def _leave_to_transformers(self, stored: Any, asked: Any, tensors: dict[str, Stored]) -> None:
-        if stored:
-            check_readable(stored, asked, tensors)
-        self.contents.lists_experts = needs_expert_modules(stored, asked, tensors)
-        if any("mtp_" in name and is_quantised(name, tensors) for name in tensors):
-            self.contents.has_mtp = False  # it has no linear modules for a quantiser to fill, and only drafts tokens
-
-    def finish(self, model: Any, missing: set[str], unused: Iterable[str] = ()) -> None:
-        if lacking := sorted(name for name in missing if BACKBONE.match(PREFIX.sub("", name))):
-            raise ValueError(f"the checkpoint lacks the tensor {lacking[0]}")
+    def finish(self, model: PreTrainedModel, missing: set[str], unused: set[str]) -> None:
+        for name in sorted(missing):
+            if PREFIX.sub("", name).startswith(BACKBONE):
+                raise ValueError(f"the checkpoint lacks the tensor {name}")
         for name in sorted(unused):
-            if (scale := SCALES.search(name)) and int(scale[1]) < model.config.num_hidden_layers:
+            if SCALE.search(name) and is_in_a_used_layer(PREFIX.sub("", name), self.config):
                 raise ValueError(f"transformers' quantiser did not read {name}, so the weights would be wrong")
-        if self.scheme:
-            model.config.quantization_config = self.scheme
+        if self.contents.packed:
+            model.config.quantization_config = self.stored_scheme
         for module in model.modules():
-            if isinstance(module, FROZEN):
+            if isinstance(module, PackedLinear):
                 module.requires_grad_(False)
-        if self.gpu:
-            split_experts(model, *self.gpu)
+        if model.can_generate():
+            model.generation_config.update(**self.token_ids)
 
+    # Where the files are
 
-def _stored_tensors(source: Any, arguments: dict[str, Any]) -> dict[str, Stored] | None:
-    if source is None or any(arguments.get(key) for key in OTHER_WEIGHTS) or arguments.get("use_safetensors") is False:
-        return None
-    checkpoint = Checkpoint(source, **{key: arguments[key] for key in HUB_ARGUMENTS if key in arguments})
-    tensors = checkpoint.tensors()
-    if tensors is None and "has no" not in (reason := checkpoint.why_unreadable(WEIGHTS)):
-        raise ValueError(reason)
-    return tensors
+    def _find_source(self, name: str | Path, config: PreTrainedConfig | str | Path | None) -> Source:
+        """The source of the base weights, pinned. Sets `adapter` if there is one."""
+        source = Source(name, hub_arguments(self.arguments))
+        source.pin(self._commit_of_auto_class(source, config))
+        options = self.arguments.pop("adapter_kwargs", None) or {}
+        found = options.get("_adapter_model_path")  # an Auto class has then put the base model's name in its place
+        holder = source.another(found) if found else Source(name, source.hub)
+        if found or not self.arguments.get("_from_auto"):
+            holder.hub = holder.hub | hub_arguments(options)
 
+        if adapter_config := holder.fetch_adapter_config():
+            import_peft()
+            self.adapter = fetch_adapter(holder)
+            if not found and not (adapter_config.with_name("config.json").exists() and Path(name).is_dir()):
+                settings = read_json(adapter_config)
+                revision = source.hub.get("revision") if "revision" in options else settings.get("revision")
+                source = source.another(settings["base_model_name_or_path"], revision)
+        source.checkpoint()
+        return source
 
-def reshape_modules(model: Any, contents: Contents) -> None:
-    """Give a freshly built model's modules the form that the checkpoint has."""
-    config = model.config
-    if contents.lists_experts:
-        for mlp in [module for module in model.modules() if isinstance(module, SparseMLP)]:
-            experts = (MLP(config, config.moe_intermediate_size, bias=False) for _ in range(config.moe_num_experts))
-            mlp.experts = ExpertList(experts)
-            mlp.experts.on_demand, mlp.experts.engine = contents.on_demand, model.base_model.engine
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and (packing := contents.packed.get(PREFIX.sub("", name))):
-            bits, groups, scale_dtype = packing
-            packed = PackedLinear(module, bits, groups, DTYPES[scale_dtype])
-            packed.engine = model.base_model.engine
-            model.set_submodule(name, packed)
+    def _commit_of_auto_class(self, source: Source, config: PreTrainedConfig | str | Path | None) -> str | None:
+        """Newer versions of transformers put it in `revision`, where it needs no help; older ones in the config."""
+        self.arguments.pop("_commit_hash", None)
+        commit = getattr(config, "_commit_hash", None)
+        if not commit or not self.arguments.get("_from_auto") or getattr(config, "name_or_path", "") != source.name:
+            return None
+        revision = source.hub.get("revision") or "main"
+        if revision != "main" and source.checkpoint().pinned.get("revision") != commit:
+            raise ValueError(f"the config is from commit {commit}, which is not revision {revision!r}")
+        return commit
 
+    def _point_transformers_at(self, source: Source) -> None:
+        self.arguments |= source.hub
+        if "_commit_hash" in vars(self.config):
+            vars(self.config)["_commit_hash"] = None  # it would outrank `revision` in the cache
+        if self.adapter:
+            # We load it once the base model is checked and placed. transformers can only be told to look elsewhere.
+            self.arguments["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        if self.arguments.get("generation_config") is None:
+            self.arguments["generation_config"] = source.misread_generation_config()
 
-def without_stacking(model: nn.Module, load_config: Any) -> Any:
-    """transformers' rules for stacking experts would claim the tensors of experts that have modules of their own."""
-    if not any(isinstance(module, ExpertList) for module in model.modules()):
-        return load_config
-    rules = [rule for rule in load_config.weight_mapping if not any("experts" in key for key in rule.source_patterns)]
-    return replace(load_config, weight_mapping=rules)
+    # What they hold
+
+    def _read_config(
+        self, model_class: type[PreTrainedModel], config: PreTrainedConfig | str | Path | None
+    ) -> CheckedConfig:
+        if not isinstance(config, PreTrainedConfig):
+            source = Source(config, hub_arguments(self.arguments)) if config else self.source
+            if source is None:
+                raise ValueError("without a folder or a repo, from_pretrained needs a config")
+            passed = {key: self.arguments.pop(key) for key in NOT_FOR_THE_CONFIG if key in self.arguments}
+            config, unused = model_class.config_class.from_pretrained(
+                source.name, return_unused_kwargs=True, **source.hub, **self.arguments
+            )
+            self.arguments = unused | passed
+        own = model_class.own_config(copy.deepcopy(config))
+        own.check()
+        return own
+
+    def _stored_tensors(self) -> dict[str, Stored]:
+        """Empty where only transformers can tell, as with pickles."""
+        arguments = self.arguments
+        if self.source is None or arguments.get("gguf_file") or arguments.get("use_safetensors") is False:
+            return {}
+        file = getattr(self.config, "transformers_weights", None)
+        tensors = self.source.tensors(arguments.get("variant"), file) or {}
+        for old, new in (arguments.get("key_mapping") or {}).items():
+            rule = WeightRenaming(old, new)
+            tensors = {rule.rename_source_key(name)[0]: tensor for name, tensor in tensors.items()}
+        return tensors
+
+    def _check_split(self) -> None:
+        distributed = self.arguments.get("distributed_config")
+        if (getattr(distributed, "pp_size", None) or 1) > 1:
+            raise ValueError("pipeline parallelism is not implemented; use device_map or tp_size")
+        automatic = int(os.environ.get("WORLD_SIZE", 1)) if self.arguments.get("tp_plan") else 1
+        ranks = getattr(distributed, "tp_size", None) or self.arguments.get("tp_size") or automatic
+        if ranks > 1 and getattr(self.config, "quantization_config", None):
+            raise ValueError("a quantised checkpoint cannot be split by tensor parallelism; use device_map")
+        for key in self.split_sizes:
+            if (size := getattr(self.config, key)) % ranks:
+                raise ValueError(f"cannot split over {ranks} ranks: {key} is {size}, not a multiple of {ranks}")

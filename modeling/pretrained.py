@@ -1,40 +1,48 @@
 """The base class of every model here: how it is built and loaded."""
 
-import copy
-import os
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 from transformers import initialization as init
 
+from ..configuration.configuration_common import CheckedConfig
+from .adapters import TakesAdapters, check_loaded_adapter
 from .backend import BACKENDS, DEFAULT_ATTENTION, FLASH, Backend, Engine
-from .checkpoint import HUB_ARGUMENTS
 from .checkpoint_checks import Contents
-from .layers import Rope
-from .layers_moe import CorrectionBias, Router, StackedExperts
-from .layers_mtp import MultiTokenHead
-from .loading import Load, reshape_modules, without_stacking
+from .layers import PackedLinear, Rope
+from .loading import Load
+from .placement import DTYPES
 from .saving import SavesWithCode
+from .tensor_layout import LAYOUTS, PREFIX, Layout
 
-NOT_FOR_THE_CONFIG = (*HUB_ARGUMENTS, "dtype", "torch_dtype", "quantization_config", "trust_remote_code", "gguf_file")
 
+class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
+    """A family with loading rules of its own sets the two classes, and extends `reshape_modules` and `fit_adapter`."""
 
-class FlashPreTrainedModel(SavesWithCode):
+    layout_class: type[Layout] = Layout
+    load_class: type[Load] = Load
+
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement = ["cache", "past_key_values"]
     _supports_flash_attn = _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
     _can_compile_fullgraph = True
 
-    def __init__(self, config: Any) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__name__.endswith("ForCausalLM"):
+            LAYOUTS.setdefault(cls.config_class.model_type, cls.layout)
+
+    def __init__(self, config: PreTrainedConfig) -> None:
         config = self.own_config(config)
         config.check()
         super().__init__(config)
 
     @classmethod
-    def own_config(cls, config: Any) -> Any:
+    def own_config(cls, config: PreTrainedConfig) -> CheckedConfig:
         """Stock's config class is welcome too."""
         if hasattr(config, "head_size"):
             return config
@@ -42,25 +50,32 @@ class FlashPreTrainedModel(SavesWithCode):
         own._attn_implementation = config._attn_implementation
         return own
 
+    @classmethod
+    def layout(cls, config: CheckedConfig) -> Layout:
+        plain = cls.config_class.from_dict(config.to_dict())  # without the choice of attention, which may download
+        with torch.device("meta"):
+            return cls.layout_class(cls(plain))
+
     def finish(self, contents: Contents | None) -> None:
         """The last step of every `__init__`."""
         if contents:
-            reshape_modules(self, contents)
+            self.reshape_modules(contents)
+        self.register_load_state_dict_post_hook(check_loaded_adapter)
         self.post_init()
+
+    def reshape_modules(self, contents: Contents) -> None:
+        """Give freshly built modules the form that the checkpoint has."""
+        for name, module in list(self.named_modules()):
+            if isinstance(module, nn.Linear) and (packing := contents.packed.get(PREFIX.sub("", name))):
+                packed = PackedLinear(module, packing.bits, packing.groups, DTYPES[packing.scale_dtype])
+                packed.engine = self.base_model.engine
+                self.set_submodule(name, packed)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, Rope):
             init.copy_(module.inv_freq, module.frequencies()[0])
-        elif isinstance(module, CorrectionBias):
-            init.zeros_(module.e_score_correction_bias)
-        elif isinstance(module, (Router, StackedExperts, MultiTokenHead)):
-            for weight in module.parameters(recurse=False):
-                if weight.ndim == 1:
-                    init.ones_(weight)
-                else:
-                    init.normal_(weight, std=self.config.initializer_range)
 
     # Backends
 
@@ -76,7 +91,9 @@ class FlashPreTrainedModel(SavesWithCode):
         engine: Engine = self.base_model.engine
         return engine.last
 
-    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+    def _check_and_adjust_attn_implementation(
+        self, attn_implementation: str | None, *args: object, **kwargs: Any
+    ) -> str:
         if (attn_implementation or DEFAULT_ATTENTION).removeprefix("paged|") in (DEFAULT_ATTENTION, FLASH):
             return attn_implementation or DEFAULT_ATTENTION  # neither needs the flash-attn package
         return super()._check_and_adjust_attn_implementation(attn_implementation, *args, **kwargs)
@@ -87,62 +104,33 @@ class FlashPreTrainedModel(SavesWithCode):
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
-        return cls.config_class.model_type == "ernie4_5_moe"
+        return False
 
     # Loading
 
     @classmethod
     def from_pretrained(
         cls,
-        pretrained_model_name_or_path: Any,
-        *args: Any,
-        config: Any = None,
+        pretrained_model_name_or_path: str | Path | None,
+        *args: object,
+        config: PreTrainedConfig | str | Path | None = None,
         backend: str = "auto",
-        experts_on_demand: bool | None = None,
+        adapter_name: str = "default",
+        output_loading_info: bool = False,
         **kwargs: Any,
-    ) -> Any:
-        """As in transformers, after checking the checkpoint against its config.
-
-        `experts_on_demand` leaves the routed experts in the checkpoint's files; by default, if memory is short.
-        """
-        source, hub = pretrained_model_name_or_path, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
-        if not isinstance(config, PreTrainedConfig):
-            passed = {key: kwargs.pop(key) for key in NOT_FOR_THE_CONFIG if key in kwargs}
-            config, unused = cls.config_class.from_pretrained(
-                config or source, return_unused_kwargs=True, **hub, **kwargs
-            )
-            kwargs = unused | passed
-        config = cls.own_config(copy.deepcopy(config))
-        config.check()
-        check_split(config, kwargs)
-
-        if isinstance(places := kwargs.get("device_map"), dict) and "model.norm" in places:
-            kwargs["device_map"] = {"model.mtp": places["model.norm"], **places}  # maps written for stock lack it
-        load, wants_report = Load(source, config, kwargs, experts_on_demand), kwargs.pop("output_loading_info", False)
+    ) -> Self | tuple[Self, dict[str, object]]:
+        """As in transformers, after checking the checkpoint against its config."""
+        load = cls.load_class(cls, pretrained_model_name_or_path, config, **kwargs)
         model, report = super().from_pretrained(
-            source, *args, config=config, contents=load.contents, output_loading_info=True, **kwargs
+            load.source and load.source.name,
+            *args,
+            config=load.config,
+            contents=load.contents,
+            output_loading_info=True,
+            **load.arguments,
         )
         load.finish(model, report["missing_keys"], report["unexpected_keys"])
+        if load.adapter:
+            report["missing_keys"] |= model.load_adapter(load.adapter, adapter_name).missing_keys
         model.set_backend(backend)
-        return (model, report) if wants_report else model
-
-    @staticmethod
-    def _load_pretrained_model(model: Any, state: Any, files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
-        load_config = without_stacking(model, load_config)
-        return PreTrainedModel._load_pretrained_model(model, state, files, load_config, *args, **kwargs)
-
-
-def check_split(config: Any, arguments: dict[str, Any]) -> None:
-    """A tensor-parallel split must give every rank whole heads and an equal share of every MLP."""
-    distributed = arguments.get("distributed_config")
-    if (getattr(distributed, "pp_size", None) or 1) > 1:
-        raise ValueError("pipeline parallelism is not implemented; use device_map or tp_size")
-    automatic = int(os.environ.get("WORLD_SIZE", 1)) if arguments.get("tp_plan") else 1
-    ranks = getattr(distributed, "tp_size", None) or arguments.get("tp_size") or automatic
-    if ranks > 1 and getattr(config, "quantization_config", None):
-        raise ValueError("a quantised checkpoint cannot be split by tensor parallelism; use device_map")
-    for key in ("num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
-        if getattr(config, key, ranks) % ranks:
-            raise ValueError(
-                f"cannot split over {ranks} ranks: {key} is {getattr(config, key)}, not a multiple of {ranks}"
-            )
+        return (model, report) if output_loading_info else model

@@ -1,8 +1,71 @@
-"""The tensors that a config implies, under their published names."""
+"""The tensors that a config implies. They are read off the family's own modules, built without weights."""
 
-from typing import Any
+import re
+from collections.abc import Callable, Collection
+from itertools import groupby
+
+from torch import nn
+
+from ..configuration.configuration_common import CheckedConfig
 
 Shapes = dict[str, tuple[int, ...]]
+PREFIX = re.compile(r"^(model|transformer)\.")
+BACKBONE = ("embed_tokens.", "layers.", "norm.")
+LAYER = re.compile(r"layers\.(\d+)\.")
+
+
+class Layout:
+    """Names here lack the base model's prefix. A family whose files differ from its modules overrides the methods."""
+
+    def __init__(self, language_model: nn.Module) -> None:
+        state = language_model.state_dict()
+        self.held: Shapes = {PREFIX.sub("", name): tuple(tensor.shape) for name, tensor in state.items()}
+
+    def backbone(self, stored: Collection[str] = ()) -> Shapes:
+        """What every checkpoint has: under the published names, unless `stored` uses others that are as good."""
+        return {name: shape for name, shape in self.held.items() if name.startswith(BACKBONE)}
+
+    def optional(self, stored: Collection[str] | None = None) -> Shapes:
+        """Parts that a checkpoint may leave out: those that `stored` has begun, or else the config's."""
+        return {}
+
+
+# By `model_type`. Each family enters itself when its language model's class is defined.
+LAYOUTS: dict[str, Callable[[CheckedConfig], Layout]] = {}
+
+
+def layout_of(config: CheckedConfig) -> Layout:
+    return LAYOUTS[config.model_type](config)
+
+
+def layer_of(name: str) -> int | None:
+    layer = LAYER.match(name)
+    return int(layer[1]) if layer else None
+
+
+def backbone_shapes(config: CheckedConfig) -> Shapes:
+    return layout_of(config).backbone()
+
+
+def published_shapes(config: CheckedConfig) -> Shapes:
+    """A whole causal language model, under its full names."""
+    layout = layout_of(config)
+    body = _in_fixed_order(layout.backbone()) | layout.optional()
+    head = ["lm_head.bias"] if config.tie_word_embeddings else ["lm_head.bias", "lm_head.weight"]
+    shapes = {f"model.{name}": shape for name, shape in body.items()}
+    return shapes | {name: layout.held[name] for name in head if name in layout.held}
+
+
+def _in_fixed_order(shapes: Shapes) -> Shapes:
+    """Attention, norms, MLP. Seeded random weights are drawn in this order, whatever the modules' own."""
+
+    def place(name: str) -> tuple[bool, ...]:
+        return ".mlp." in name, "norm" in name, ".post_" not in name
+
+    layers = (sorted(names, key=place) for _, names in groupby(shapes, layer_of))
+    return {name: shapes[name] for names in layers for name in names}
+
+
 FLOAT32_SUFFIXES = ("mlp.gate.weight", "e_score_correction_bias")
 # The multi-token head's published names, and the parameters that hold them.
 MTP_NAMES = {
@@ -16,61 +79,21 @@ MTP_NAMES = {
 }
 
 
-def backbone_shapes(config: Any) -> Shapes:
-    """Everything under `model.` but the multi-token head."""
-    shapes: Shapes = {"embed_tokens.weight": (config.vocab_size, config.hidden_size)}
-    for i in range(config.num_hidden_layers):
-        shapes |= _under(f"layers.{i}", _layer(config, config.is_sparse(i)))
-    return shapes | {"norm.weight": (config.hidden_size,)}
-
-
-def mtp_shapes(config: Any) -> Shapes:
-    width = config.hidden_size
-    own: Shapes = {"mtp_emb_norm.0.weight": (width,), "mtp_hidden_norm.0.weight": (width,)}
-    block = {name: shape for name, shape in _layer(config, sparse=False).items() if not name.endswith(".bias")}
-    return own | {"mtp_linear_proj.0.weight": (width, 2 * width)} | _under("mtp_block.0", block)
-
-
-def published_shapes(config: Any) -> Shapes:
-    """A whole causal language model."""
-    has_mtp = getattr(config, "num_nextn_predict_layers", None)
-    shapes = _under("model", backbone_shapes(config) | (mtp_shapes(config) if has_mtp else {}))
-    if config.model_type == "ernie4_5_moe" and config.use_bias:
-        shapes["lm_head.bias"] = (config.vocab_size,)
-    if not config.tie_word_embeddings:
-        shapes["lm_head.weight"] = config.vocab_size, config.hidden_size
-    return shapes
-
-
-def _under(prefix: str, shapes: Shapes) -> Shapes:
-    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
-
-
-def _linears(bias: bool, **matrices: tuple[int, int]) -> Shapes:
-    biases: Shapes = {f"{name}_proj.bias": shape[:1] for name, shape in matrices.items() if bias}
-    return {f"{name}_proj.weight": shape for name, shape in matrices.items()} | biases
-
-
-def _layer(config: Any, sparse: bool) -> Shapes:
-    width, size, bias = config.hidden_size, config.head_size, bool(getattr(config, "use_bias", False))
-    queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-
-    def mlp(inner: int, bias: bool) -> Shapes:
-        return _linears(bias, gate=(inner, width), up=(inner, width), down=(width, inner))
-
-    attention = _linears(bias, q=(queries, width), k=(keys, width), v=(keys, width), o=(width, queries))
-    shapes = _under("self_attn", attention) | {"post_attention_layernorm.weight": (width,)}
-    if config.model_type == "exaone4":
-        shapes["post_feedforward_layernorm.weight"] = (width,)
-        shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (size,)
-    else:
-        shapes["input_layernorm.weight"] = (width,)
-    if not sparse:
-        return shapes | _under("mlp", mlp(config.intermediate_size, bias))
-    shapes["mlp.gate.weight"] = (config.moe_num_experts, width)
-    shapes["mlp.moe_statics.e_score_correction_bias"] = (1, config.moe_num_experts)
-    for expert in range(config.moe_num_experts):
-        shapes |= _under(f"mlp.experts.{expert}", mlp(config.moe_intermediate_size, bias=False))
-    if shared := config.moe_num_shared_experts:
-        shapes |= _under("mlp.shared_experts", mlp(shared * config.moe_intermediate_size, bias))
-    return shapes
+def mtp_shapes(config: CheckedConfig) -> Shapes:
+    width, inner = config.hidden_size, config.intermediate_size
+    queries = config.num_attention_heads * config.head_size
+    keys = config.num_key_value_heads * config.head_size
+    return {
+        "mtp_emb_norm.0.weight": (width,),
+        "mtp_hidden_norm.0.weight": (width,),
+        "mtp_linear_proj.0.weight": (width, 2 * width),
+        "mtp_block.0.self_attn.q_proj.weight": (queries, width),
+        "mtp_block.0.self_attn.k_proj.weight": (keys, width),
+        "mtp_block.0.self_attn.v_proj.weight": (keys, width),
+        "mtp_block.0.self_attn.o_proj.weight": (width, queries),
+        "mtp_block.0.post_attention_layernorm.weight": (width,),
+        "mtp_block.0.input_layernorm.weight": (width,),
+        "mtp_block.0.mlp.gate_proj.weight": (inner, width),
+        "mtp_block.0.mlp.up_proj.weight": (inner, width),
+        "mtp_block.0.mlp.down_proj.weight": (width, inner),
+    }

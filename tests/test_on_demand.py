@@ -14,6 +14,7 @@ from exaone_ernie.hub_upload.build import build
 from exaone_ernie.hub_upload.quantize import quantize
 from exaone_ernie.modeling import placement
 from exaone_ernie.modeling.layers_moe import ExpertList
+from exaone_ernie.modeling.moe_placement import split_experts
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tokens(2, 20)
@@ -91,7 +92,7 @@ def test_the_limit_of_a_container_counts(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        (ERNIE, {}, "one tensor for each expert"),
+        (ERNIE, {}, "experts_on_demand needs a mixture of experts"),
         (MOE, {"dtype": torch.float16}, "would read them all"),
         (MOE, {"disable_mmap": True}, "disable_mmap copies"),
         (MOE, {"device_map": {"": "disk"}}, "device_map must be"),
@@ -152,7 +153,7 @@ def bytes_for(model, layers):
 @pytest.mark.parametrize("layers", [0, 2, 3])
 def test_the_experts_that_do_not_fit_stay_behind(in_float32, layers):
     model = ours(in_float32, experts_on_demand=True)
-    placement.split_experts(model, torch.device("meta"), bytes_for(model, layers))
+    split_experts(model, torch.device("meta"), bytes_for(model, layers))
     staying = tuple(f"model.layers.{i}.mlp.experts." for i in range(1 + layers, 4))
     assert on_demand(model) == [False] * layers + [True] * (3 - layers)
     for name, weight in model.named_parameters():
@@ -162,7 +163,7 @@ def test_the_experts_that_do_not_fit_stay_behind(in_float32, layers):
 def test_a_device_too_small_for_the_rest_is_refused(in_float32):
     model = ours(in_float32, experts_on_demand=True)
     with pytest.raises(ValueError, match="even without its routed experts"):
-        placement.split_experts(model, torch.device("meta"), bytes_for(model, 0) - 1)
+        split_experts(model, torch.device("meta"), bytes_for(model, 0) - 1)
 
 
 def test_experts_on_cpu_needs_a_gpu(in_float32, monkeypatch):

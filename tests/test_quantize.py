@@ -295,6 +295,71 @@ def test_other_schemes_go_through_transformers(checkpoint, tmp_path, name, schem
     assert not any(isinstance(module, PackedLinear) for module in model.modules())
 
 
+def assert_loads_again(model, folder, wanted, in_stock=True):
+    model.save_pretrained(folder)
+    assert_exact(ours(folder, backend="torch")(IDS).logits, wanted)
+    if in_stock:
+        assert_exact(stock(folder)(IDS).logits, wanted)
+
+
+@pytest.mark.parametrize(("name", "scheme"), [(HYBRID, "asymmetric"), *((MOE, key) for key in OTHER_SCHEMES)])
+def test_other_schemes_save_before_and_after_they_expand(checkpoint, tmp_path, name, scheme):
+    folder, simulated = compressed(checkpoint(name), tmp_path / "packed", *OTHER_SCHEMES[scheme])
+    model, wanted = ours(folder, backend="torch"), simulated(IDS).logits
+    assert_loads_again(model, tmp_path / "before", wanted, in_stock=name != MOE)
+    model(IDS)
+    assert_loads_again(model, tmp_path / "after", wanted, in_stock=name != MOE)
+    assert_exact(model(IDS).logits, wanted)
+
+
+def test_a_packed_variant_stays_packed(packed, tmp_path):
+    model = ours(packed(MOE, 4), backend="torch")
+    model.save_pretrained(tmp_path, variant="small")
+    assert torch.equal(ours(tmp_path, backend="torch", variant="small")(IDS).logits, model(IDS).logits)
+
+
+def with_scheme(source, out, weights=None, **changes):
+    settings = settings_of(source)
+    settings["quantization_config"] |= changes
+    settings["quantization_config"]["config_groups"]["down"]["weights"] |= weights or {}
+    return write(out, stored_tensors(source), settings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weights": {"num_bits": 4}}, "down_proj.*num_bits"),
+        ({"weights": {"group_size": 32}}, "down_proj.*group_size"),
+        ({"weights": {"strategy": "channel", "group_size": None}}, "down_proj.*group_size"),
+        ({"weights": {"dynamic": True}}, "down_proj.*dynamic"),
+        ({"weights": {"symmetric": False}}, "down_proj.weight_zero_point"),
+        ({"ignore": ["model.layers.1.mlp.up_proj"]}, "layers.1.mlp.up_proj.*ignore"),
+        ({"quantization_status": "frozen"}, "quantization_status"),
+    ],
+    ids=str,
+)
+def test_a_scheme_that_disagrees_with_the_tensors_is_refused(packed, tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        ours(with_scheme(packed(ERNIE, 8), tmp_path / "edited", **changes))
+
+
+def test_a_matrix_that_the_scheme_packs_must_be_packed(checkpoint, packed, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    tensors = {key: tensor for key, tensor in stored_tensors(packed(ERNIE, 8)).items() if name not in key}
+    tensors[name] = stored_tensors(checkpoint(ERNIE))[name]
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj"):
+        ours(write(tmp_path / "mixed", tensors, settings_of(packed(ERNIE, 8))))
+
+
+@pytest.mark.parametrize("changes", [{"run_compressed": False}, {"dequantize": True}], ids=str)
+def test_a_scheme_that_asks_to_be_expanded_is(packed, tmp_path, changes):
+    model = ours(with_scheme(packed(ERNIE, 8), tmp_path / "edited", **changes))
+    assert model.model.layers[0].mlp.down_proj.weight.is_floating_point()
+    wanted = stock(tmp_path / "edited")(IDS).logits
+    assert_exact(model(IDS).logits, wanted)
+    assert_loads_again(model, tmp_path / "saved", wanted)
+
+
 def test_dequantize_never_misreads_mixed_formats(packed, tmp_path):
     folder, expand = packed(ERNIE, 4), {"quantization_config": CompressedTensorsConfig(dequantize=True)}
     with suppress(RuntimeError):  # some versions of stock cannot, and must then say so
@@ -336,6 +401,7 @@ def test_fp8_is_expanded_on_a_cpu(checkpoint, tmp_path, name):
     model = ours(folder)
     assert_exact(model(IDS).logits, stock(plain)(IDS).logits)
     assert model.model.mtp is None
+    assert_loads_again(model, tmp_path / "saved", model(IDS).logits)
 
 
 @pytest.mark.parametrize(
