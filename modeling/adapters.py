@@ -13,6 +13,8 @@ from .layers import PackedLinear
 from .source import Source, hub_arguments
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# The subfolder in which `from_pretrained` has transformers look for an adapter that we would rather load ourselves.
+NOWHERE = "no-adapter"
 ADVICE = ". If PeftModel was loading it, try the model's own load_adapter()"
 Tensors = dict[str, Tensor]
 
@@ -71,6 +73,8 @@ class TakesAdapters(PreTrainedModel):
         if peft_model_id is not None:
             inherited = getattr(kwargs.get("load_config"), "download_kwargs", kwargs.get("download_kwargs"))
             hub = hub_arguments(kwargs | (inherited or {}) | (kwargs.get("adapter_kwargs") or {}))
+            if hub.get("subfolder") == NOWHERE:
+                del hub["subfolder"]
             folder = str(fetch_adapter(Source(peft_model_id, hub)))
             peft_config = peft_config or peft.PeftConfig.from_pretrained(folder)
             adapter_state_dict = adapter_state_dict or peft.load_peft_weights(folder, device="cpu")

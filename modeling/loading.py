@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
 
 from ..configuration.configuration_common import CheckedConfig, read_json
-from .adapters import fetch_adapter, import_peft
+from .adapters import NOWHERE, fetch_adapter, import_peft
 from .checkpoint import HUB_ARGUMENTS, Stored
 from .checkpoint_checks import Contents, check_tensors, is_in_a_used_layer
 from .checkpoint_packing import as_scheme, check_readable
@@ -21,6 +21,7 @@ from .tensor_layout import BACKBONE, PREFIX
 NOT_FOR_THE_CONFIG = (*HUB_ARGUMENTS, "dtype", "torch_dtype", "quantization_config", "trust_remote_code", "gguf_file")
 # compressed-tensors leaves `weight_shape` beside a weight that it has expanded, where it means nothing.
 SCALE = re.compile(r"_proj\.(weight[._](?!shape)|scale|qzeros|g_idx)")
+LEFT_BY_A_QUANTISER = re.compile(r"\.(weight|input|output)_(shape|scale|zero_point|global_scale)$")
 
 
 class Load:
@@ -74,13 +75,15 @@ class Load:
 
     def finish(self, model: PreTrainedModel, missing: set[str], unused: set[str]) -> None:
         for name in sorted(missing):
-            if PREFIX.sub("", name).startswith(BACKBONE):
+            if PREFIX.sub("", name).startswith(BACKBONE) and "lora_" not in name:
                 raise ValueError(f"the checkpoint lacks the tensor {name}")
         for name in sorted(unused):
             if SCALE.search(name) and is_in_a_used_layer(PREFIX.sub("", name), self.config):
                 raise ValueError(f"transformers' quantiser did not read {name}, so the weights would be wrong")
         if self.contents.packed:
             model.config.quantization_config = self.stored_scheme
+        elif self.stored_scheme and not getattr(model.config, "quantization_config", None):
+            _save_as_expanded(model)
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 module.requires_grad_(False)
@@ -96,8 +99,7 @@ class Load:
         options = self.arguments.pop("adapter_kwargs", None) or {}
         found = options.get("_adapter_model_path")  # an Auto class has then put the base model's name in its place
         holder = source.another(found) if found else Source(name, source.hub)
-        if found or not self.arguments.get("_from_auto"):
-            holder.hub = holder.hub | hub_arguments(options)
+        holder.hub = holder.hub | hub_arguments(options)
 
         if adapter_config := holder.fetch_adapter_config():
             import_peft()
@@ -113,7 +115,8 @@ class Load:
         """Newer versions of transformers put it in `revision`, where it needs no help; older ones in the config."""
         self.arguments.pop("_commit_hash", None)
         commit = getattr(config, "_commit_hash", None)
-        if not commit or not self.arguments.get("_from_auto") or getattr(config, "name_or_path", "") != source.name:
+        is_auto = "adapter_kwargs" in self.arguments  # the Auto classes always pass it
+        if not commit or not is_auto or getattr(config, "name_or_path", "") != source.name:
             return None
         revision = source.hub.get("revision") or "main"
         if revision != "main" and source.checkpoint().pinned.get("revision") != commit:
@@ -125,8 +128,8 @@ class Load:
         if "_commit_hash" in vars(self.config):
             vars(self.config)["_commit_hash"] = None  # it would outrank `revision` in the cache
         if self.adapter:
-            # We load it once the base model is checked and placed. transformers can only be told to look elsewhere.
-            self.arguments["adapter_kwargs"] = {"subfolder": "no-adapter"}
+            # We load it once the base model is checked and placed.
+            self.arguments["adapter_kwargs"] = {"subfolder": NOWHERE}
         if self.arguments.get("generation_config") is None:
             self.arguments["generation_config"] = source.misread_generation_config()
 
@@ -171,3 +174,9 @@ class Load:
         for key in self.split_sizes:
             if (size := getattr(self.config, key)) % ranks:
                 raise ValueError(f"cannot split over {ranks} ranks: {key} is {size}, not a multiple of {ranks}")
+
+
+def _save_as_expanded(model: PreTrainedModel) -> None:
+    """Having expanded the weights, older versions of transformers would still save scales, or quantise again."""
+    model._weight_conversions = None
+    model._keys_to_ignore_on_save = {name for name in model.state_dict() if LEFT_BY_A_QUANTISER.search(name)}

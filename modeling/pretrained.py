@@ -123,14 +123,15 @@ class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
         load = cls.load_class(cls, pretrained_model_name_or_path, config, **kwargs)
         model, report = super().from_pretrained(
             load.source and load.source.name,
+            load.contents,  # by position, since keywords also end up in the generation config
             *args,
             config=load.config,
-            contents=load.contents,
+            adapter_name=adapter_name,
             output_loading_info=True,
             **load.arguments,
         )
         load.finish(model, report["missing_keys"], report["unexpected_keys"])
-        if load.adapter:
+        if load.adapter and not hasattr(model, "peft_config"):  # older versions find a folder's adapter regardless
             report["missing_keys"] |= model.load_adapter(load.adapter, adapter_name).missing_keys
         model.set_backend(backend)
         return (model, report) if output_loading_info else model

@@ -177,13 +177,14 @@ def two_commits(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize("moves_after", [r"config\.json", r"index\.json", r"00001-of"])
 @pytest.mark.parametrize("route", ["auto", "class"])
 def test_a_branch_that_moves_gives_one_commit(hub, two_commits, route, moves_after):
-    (first, wanted), (second, _) = two_commits
+    (first, _), (second, _) = two_commits
     repo = hub.add("bob/model", first)
     hub.fail(f"GET /bob/model/resolve/.*{moves_after}", lambda: repo.commit(contents(second)), after=True)
     cls = AutoModelForCausalLM if route == "auto" else type(load(first))
     model = cls.from_pretrained("bob/model", trust_remote_code=True, dtype=torch.float32, backend="torch")
     assert len(repo.commits) == 2
-    assert model.generation_config.eos_token_id == 7
+    wanted = two_commits[model.generation_config.eos_token_id - 7][1]
+    assert model.generation_config.to_diff_dict() == wanted.generation_config.to_diff_dict()
     assert_exact(model(IDS).logits, wanted(IDS).logits)
 
 
