@@ -83,7 +83,7 @@ class Load:
         if self.contents.packed:
             model.config.quantization_config = self.stored_scheme
         elif self.stored_scheme and not getattr(model.config, "quantization_config", None):
-            _save_as_expanded(model)
+            save_as_expanded(model)
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 module.requires_grad_(False)
@@ -176,7 +176,7 @@ class Load:
                 raise ValueError(f"cannot split over {ranks} ranks: {key} is {size}, not a multiple of {ranks}")
 
 
-def _save_as_expanded(model: PreTrainedModel) -> None:
-    """Having expanded the weights, older versions of transformers would still save scales, or quantise again."""
+def save_as_expanded(model: PreTrainedModel) -> None:
+    """A quantiser that has expanded the weights may leave its scales behind, or quantise again when saving."""
     model._weight_conversions = None
     model._keys_to_ignore_on_save = {name for name in model.state_dict() if LEFT_BY_A_QUANTISER.search(name)}

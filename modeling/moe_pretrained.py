@@ -1,6 +1,7 @@
 """What the MoE's classes add to `FlashPreTrainedModel`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from .moe_adapters import (
 )
 from .moe_layout import HELD_MTP_NAMES, ONE_EXPERT, MoeLayout, unstacked
 from .moe_loading import MoeContents, MoeLoad
+from .moe_saving import readable_by_stock
 from .moe_state import rename_experts, rename_multi_token_head
 from .pretrained import FlashPreTrainedModel
 
@@ -64,6 +66,10 @@ class MoePreTrainedModel(FlashPreTrainedModel):
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         return True
+
+    def save_pretrained(self, save_directory: str | Path, *args: object, **kwargs: Any) -> None:
+        with readable_by_stock(self):
+            super().save_pretrained(save_directory, *args, **kwargs)
 
     # Experts with a module each
 

@@ -8,6 +8,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -308,14 +309,27 @@ def test_other_schemes_save_before_and_after_they_expand(checkpoint, tmp_path, n
     model, wanted = ours(folder, backend="torch"), simulated(IDS).logits
     assert_loads_again(model, tmp_path / "before", wanted, in_stock=name != MOE)
     model(IDS)
-    assert_loads_again(model, tmp_path / "after", wanted, in_stock=name != MOE)
+    assert_loads_again(model, tmp_path / "after", wanted, in_stock="activations" not in scheme)
     assert_exact(model(IDS).logits, wanted)
+    if "activations" in scheme:  # stock does not round the experts' activations, so it gets what it had before
+        assert_same_tensors(stored_tensors(tmp_path / "after"), stored_tensors(tmp_path / "before"))
 
 
 def test_a_packed_variant_stays_packed(packed, tmp_path):
     model = ours(packed(MOE, 4), backend="torch")
     model.save_pretrained(tmp_path, variant="small")
     assert torch.equal(ours(tmp_path, backend="torch", variant="small")(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize(("name", "head"), [(MOE, "SequenceClassification"), (HYBRID, "QuestionAnswering")])
+def test_a_task_head_on_packed_weights_loads_again(packed, tmp_path, name, head):
+    auto_class = getattr(transformers, f"AutoModelFor{head}")
+    options = {"trust_remote_code": True, "dtype": torch.float32, "backend": "torch"}
+    model = auto_class.from_pretrained(packed(name, 4), **options)
+    model.save_pretrained(tmp_path)
+    loaded = auto_class.from_pretrained(tmp_path, **options)
+    assert type(loaded.base_model.layers[0].mlp.down_proj).__name__ == "PackedLinear"
+    torch.testing.assert_close(loaded(IDS)[0], model(IDS)[0])
 
 
 def with_scheme(source, out, weights=None, **changes):
