@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from reference import reference_logits
-from stepping import error, stepwise_logits
+from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
 from tiny import ALL_SIX, ERNIE, EXAONE, FAMILIES, HYBRID, MOE, WINDOW, assert_exact, greedy, ours, stock, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -35,9 +35,11 @@ def test_float32_equals_stock_and_the_reference(checkpoint, small_buckets, name,
 @pytest.mark.parametrize("name", FAMILIES)
 def test_narrow_dtypes_err_no_more_than_stock(checkpoint, name, dtype, backend):
     folder, ids = checkpoint(name), tokens(4, 3 * WINDOW)
-    truth, model, peer = stock(folder)(ids).logits, ours(folder, dtype, backend=backend), stock(folder, dtype)
-    assert error(model(ids).logits, truth) <= 1.25 * error(peer(ids).logits, truth)
-    assert error(stepwise_logits(model, ids), truth) <= 1.25 * error(stepwise_logits(peer, ids), truth)
+    models = ours(folder, dtype, backend=backend), stock(folder, dtype), stock(folder)
+    model, peer, wide = map(with_fixed_experts, models)
+    truth = wide(ids).logits
+    assert_as_precise(model(ids).logits, peer(ids).logits, truth, prompt=ids.shape[1])
+    assert_as_precise(stepwise_logits(model, ids), stepwise_logits(peer, ids), truth)
 
 
 def drop_bias(model, monkeypatch):

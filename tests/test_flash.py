@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from stepping import error, stepwise_logits
+from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
 from tiny import HYBRID, MOE, WINDOW, left_padded, ours, stock, tokens
 
 from exaone_ernie.modeling import attention_sdpa
@@ -44,9 +44,10 @@ def test_flash_equals_the_definition(flash):
 @pytest.mark.parametrize("name", [HYBRID, MOE])
 def test_models_prefill_and_decode_on_flash(checkpoint, flash, name, no_grad):
     folder, ids = checkpoint(name), tokens(2, 3 * WINDOW)
-    model, truth = ours(folder, torch.float16, backend="torch"), stock(folder)(ids).logits
-    limit = 1.25 * error(stepwise_logits(stock(folder, torch.float16), ids), truth)
-    assert error(stepwise_logits(model, ids, prompt=30), truth) <= limit
+    models = ours(folder, torch.float16, backend="torch"), stock(folder, torch.float16), stock(folder)
+    model, peer, wide = map(with_fixed_experts, models)
+    got, stocks = (stepwise_logits(narrow, ids, prompt=30) for narrow in (model, peer))
+    assert_as_precise(got, stocks, wide(ids).logits, prompt=30)
     assert model.last_backend.attention == "flash"
     # Only an unwindowed call is split along the keys.
     assert {call["window"] for call in flash if call["max_q"] == 1} == {(-1, -1)}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stepping import error, stepwise_logits
+from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
 from tiny import FAMILIES, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 from exaone_ernie.modeling import attention_flash
@@ -54,10 +54,11 @@ def test_flash_equals_the_definition(real_flash):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_graphs_err_no_more_than_stock(checkpoint, real_flash, small_buckets, no_grad, name):
     folder, ids = checkpoint(name), tokens(2, 48).cuda()
-    model, truth = ours(folder, torch.bfloat16, backend="triton", **ON_GPU), stock(folder)(ids.cpu()).logits
-    limit = 1.25 * error(stepwise_logits(stock(folder, torch.bfloat16, **ON_GPU), ids), truth)
+    model = with_fixed_experts(ours(folder, torch.bfloat16, backend="triton", **ON_GPU))
+    stocks = stepwise_logits(with_fixed_experts(stock(folder, torch.bfloat16, **ON_GPU)), ids)
+    truth = with_fixed_experts(stock(folder))(ids.cpu()).logits
     for _ in range(2):
-        assert error(stepwise_logits(model, ids), truth) <= limit
+        assert_as_precise(stepwise_logits(model, ids), stocks, truth)
     runner = model.model.engine.current[1]
     assert model.last_backend == ("triton", "flash", None) and runner.can_capture and runner.graphs
 

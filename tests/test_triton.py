@@ -11,7 +11,7 @@ import torch
 from doubles import Graphs
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stepping import error, stepwise_logits
+from stepping import assert_as_precise, stepwise_logits
 from tiny import ERNIE, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 pytest.importorskip("triton")
@@ -75,7 +75,7 @@ def test_graphs_stay_right_as_the_cache_grows_and_wraps_and_serve_a_second_call(
     model, peer, recorded = ours(folder, torch.float16, backend="triton"), stock(folder, torch.float16), []
     for ids in (tokens(1, 16), tokens(1, 16, seed=1)):
         truth, got = stock(folder)(ids).logits, stepwise_logits(model, ids, prompt=3)
-        assert error(got, truth) <= 1.25 * error(stepwise_logits(peer, ids, prompt=3), truth)
+        assert_as_precise(got, stepwise_logits(peer, ids, prompt=3), truth, prompt=3)
         assert (got - truth).abs().max() < 0.02
         recorded.append(len(graphs.tapes))
     assert model.last_backend == ("triton", "flash", None)
