@@ -4,21 +4,32 @@ import json
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from . import measure
+from .modeling.checkpoint import Json
 from .subjects import is_shape, load_subject, stock_twin
 
 
-def random_prompt(model: Any, batch: int, length: int) -> torch.Tensor:
+class Subject(NamedTuple):
+    """What another process needs to load the same model."""
+
+    model: str
+    layers: int | None
+    dtype: torch.dtype
+    device: torch.device
+
+
+def random_prompt(model: PreTrainedModel, batch: int, length: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(model.config.vocab_size, (batch, length), generator=generator).to(model.device)
 
 
-def _peak(is_stock: bool, subject: tuple[Any, ...], batch: int, prompt: int, new_tokens: int) -> int | None:
+def _peak(is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens: int) -> int | None:
     model = load_subject(*subject)
     model = stock_twin(model) if is_stock else model
     if model is None:
@@ -27,9 +38,9 @@ def _peak(is_stock: bool, subject: tuple[Any, ...], batch: int, prompt: int, new
     return measure.peak_memory(model.device)
 
 
-def peak_in_own_process(*arguments: Any) -> int | None:
+def peak_in_own_process(is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens: int) -> int | None:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_peak, *arguments).result()
+        return pool.submit(_peak, is_stock, subject, batch, prompt, new_tokens).result()
 
 
 def bench(
@@ -46,7 +57,7 @@ def bench(
     if new_tokens < 2:
         raise ValueError("--new-tokens must be at least 2: the first token belongs to prefill")
     place = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    subject = model, layers, getattr(torch, dtype), place
+    subject = Subject(model, layers, getattr(torch, dtype), place)
     report = _speeds(load_subject(*subject), batch, prompt_tokens, new_tokens, rounds)
     if place.type == "cuda":
         torch.cuda.empty_cache()
@@ -58,15 +69,15 @@ def bench(
         "prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "hardware": measure.describe(place),
         "torch": torch.__version__, "transformers": transformers.__version__, **report,
     }  # fmt: skip
-    print(json.dumps(report, indent=2) if as_json else _table(report))
+    print(json.dumps(report, indent=2) if as_json else table(report))
 
 
-def _speeds(ours: Any, batch: int, prompt: int, new_tokens: int, rounds: int) -> dict[str, Any]:
+def _speeds(ours: PreTrainedModel, batch: int, prompt: int, new_tokens: int, rounds: int) -> Json:
     ids = random_prompt(ours, batch, prompt)
     models = {name: model for name, model in (("ours", ours), ("stock", stock_twin(ours))) if model is not None}
-    trials: dict[str, Any] = {name: partial(measure.time_generate, m, ids, new_tokens) for name, m in models.items()}
+    trials: Json = {name: partial(measure.time_generate, m, ids, new_tokens) for name, m in models.items()}
     probes = {"bandwidth": measure.bandwidth_probe(ours.device), "gemm": measure.gemm_probe(ours.device)}
-    results = measure.interleaved(trials | probes, rounds)
+    results: Json = measure.interleaved(trials | probes, rounds)
     limit = measure.Speed(
         results["gemm"] / measure.operations_per_token(ours, prompt),
         batch * results["bandwidth"] / measure.bytes_per_token(ours),
@@ -79,7 +90,7 @@ def _speeds(ours: Any, batch: int, prompt: int, new_tokens: int, rounds: int) ->
     }
 
 
-def _table(report: dict[str, Any]) -> str:
+def table(report: Json) -> str:
     ours, stock, limit = report["ours"], report.get("stock"), report["limit"]
     lines = [
         "{model}, {layers} layers, {dtype}".format(**report) + ", random weights" * report["random_weights"],

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub.errors import HfHubHTTPError
@@ -44,7 +43,7 @@ def _compare(repo: Path, prompt: str, new_tokens: int) -> None:
     )
     ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")["input_ids"]
 
-    def speed(is_ours: bool) -> tuple[float, Any]:
+    def speed(is_ours: bool) -> tuple[float, str]:
         """One model in memory at a time."""
         model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=is_ours, device_map="auto")
         if is_ours:
@@ -54,9 +53,9 @@ def _compare(repo: Path, prompt: str, new_tokens: int) -> None:
         print(f"\n> {prompt}" if is_ours else "\nTiming stock transformers on the same prompt.")
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if is_ours else None
         result = time_generate(model, inputs, new_tokens, streamer, eos_token_id=end)
-        return result.decode, getattr(model, "last_backend", None)
+        return result.decode, model.last_backend.kernels if is_ours else "torch"
 
-    (ours, backend), (stock, _) = speed(True), speed(False)
+    (ours, kernels), (stock, _) = speed(True), speed(False)
     device = torch.device(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    print(f"\nours   {ours:7.1f} tokens/s  ({backend.kernels} kernels; {describe(device)})")
+    print(f"\nours   {ours:7.1f} tokens/s  ({kernels} kernels; {describe(device)})")
     print(f"stock  {stock:7.1f} tokens/s  (ours is {ours / stock:.1f} times as fast)")

@@ -5,11 +5,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.generation import BaseStreamer
 
 K = TypeVar("K", bound=Hashable)
 
@@ -21,10 +23,13 @@ class Speed(NamedTuple):
     decode: float
 
 
+Result = TypeVar("Result", Speed, float)
+
+
 class Clock:
     """A streamer that notes when each token arrives, and passes it on."""
 
-    def __init__(self, streamer: Any = None) -> None:
+    def __init__(self, streamer: BaseStreamer | None = None) -> None:
         self.times: list[float] = []
         self.streamer = streamer
 
@@ -38,7 +43,9 @@ class Clock:
             self.streamer.end()
 
 
-def time_generate(model: Any, input_ids: Tensor, new_tokens: int, streamer: Any = None, **options: Any) -> Speed:
+def time_generate(
+    model: PreTrainedModel, input_ids: Tensor, new_tokens: int, streamer: BaseStreamer | None = None, **options: object
+) -> Speed:
     """Prefill is the time to the first token. Generation runs to `new_tokens` unless `eos_token_id` is given."""
     clock, start = Clock(streamer), time.perf_counter()
     defaults = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": new_tokens}
@@ -48,16 +55,16 @@ def time_generate(model: Any, input_ids: Tensor, new_tokens: int, streamer: Any 
     return Speed(input_ids.numel() / (first - start), decode)
 
 
-def interleaved(trials: Mapping[K, Callable[[], Any]], rounds: int, warm_up: bool = True) -> dict[K, Any]:
+def interleaved(trials: Mapping[K, Callable[[], Result]], rounds: int, warm_up: bool = True) -> dict[K, Result]:
     """The median of each trial's results, field by field. Taking turns spreads the machine's moods over all."""
     for trial in trials.values() if warm_up else ():
         trial()
     results = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
 
-    def median(values: list[Any]) -> Any:
-        return (
-            Speed(*map(statistics.median, zip(*values))) if isinstance(values[0], Speed) else statistics.median(values)
-        )
+    def median(values: list[Result]) -> Result:
+        if isinstance(values[0], Speed):
+            return Speed(*map(statistics.median, zip(*values)))
+        return statistics.median(values)
 
     return {name: median([result[name] for result in results]) for name in trials}
 
@@ -83,7 +90,7 @@ def gemm_probe(device: torch.device) -> Callable[[], float]:
     return lambda: 2 * size**3 / seconds(lambda: matrix @ matrix.T.contiguous().T, device)
 
 
-def _active(model: Any, measure: Callable[[Tensor], int]) -> float:
+def _active(model: PreTrainedModel, measure: Callable[[Tensor], int]) -> float:
     """`measure` summed over the layers' weights that one token uses."""
     share = getattr(model.config, "moe_k", 1) / getattr(model.config, "moe_num_experts", 1)
     return sum(
@@ -92,11 +99,11 @@ def _active(model: Any, measure: Callable[[Tensor], int]) -> float:
     )
 
 
-def bytes_per_token(model: Any) -> float:
+def bytes_per_token(model: PreTrainedModel) -> float:
     return _active(model, lambda weight: weight.nbytes) + sum(weight.nbytes for weight in model.lm_head.parameters())
 
 
-def operations_per_token(model: Any, prompt: int) -> float:
+def operations_per_token(model: PreTrainedModel, prompt: int) -> float:
     """In prefill: the layers' matrices, and causal attention."""
     config = model.config
     bits = {id(module.weight_packed): module.bits for module in model.modules() if hasattr(module, "weight_packed")}

@@ -1,10 +1,9 @@
 """The models that a benchmark compares."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from . import from_pretrained
 from .hub_upload.families import causal_lm_class, parse_config
@@ -15,7 +14,7 @@ def is_shape(model: str) -> bool:
     return model in SHAPES and not Path(model).exists()
 
 
-def load_subject(model: str, layers: int | None, dtype: torch.dtype, device: torch.device) -> Any:
+def load_subject(model: str, layers: int | None, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     """A checkpoint, or a published shape with weights drawn on the device."""
     if not is_shape(model):
         depth = {} if layers is None else {"num_hidden_layers": layers}
@@ -32,7 +31,7 @@ def load_subject(model: str, layers: int | None, dtype: torch.dtype, device: tor
     return subject
 
 
-def stock_twin(model: Any, **options: Any) -> Any:
+def stock_twin(model: PreTrainedModel, **options: object) -> PreTrainedModel | None:
     """transformers' own class over the very same tensors; None if it cannot use them as they lie."""
     settings = {key: value for key, value in model.config.to_dict().items() if key != "auto_map"}
     with torch.device("meta"):

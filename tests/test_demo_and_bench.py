@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import ERNIE, MOE, assert_exact, ours, tiny_config, tokens
 
-from exaone_ernie import demo, measure, subjects
+from exaone_ernie import bench, demo, measure, subjects
 from exaone_ernie.cli import main
 from exaone_ernie.hub_upload.random_weights import published_config
 
@@ -17,25 +17,16 @@ def test_demo_says_that_it_uses_the_stand_in_and_streams_its_answer(monkeypatch,
         assert part in out
 
 
-def test_bench_reports_ours_stock_and_the_limit(checkpoint, monkeypatch, capsys):
-    monkeypatch.setattr("exaone_ernie.bench.peak_in_own_process", lambda is_stock, *_: 2_000_000 + 1_000_000 * is_stock)
-    command = [
-        "bench",
-        str(checkpoint(MOE)),
-        "--layers",
-        "2",
-        "--prompt-tokens",
-        "8",
-        "--new-tokens",
-        "3",
-        "--rounds",
-        "1",
-    ]
-    assert main([*command, "--json"]) == 0
+def test_bench_reports_ours_stock_and_the_limit(checkpoint, capsys):
+    sizes = ["--layers", "2", "--prompt-tokens", "8", "--new-tokens", "3", "--rounds", "1"]
+    assert main(["bench", str(checkpoint(MOE)), "--device", "cpu", *sizes, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["layers"], report["random_weights"], report["stock"]["peak_bytes"]) == (2, False, 3_000_000)
+    assert (report["layers"], report["random_weights"]) == (2, False)
     assert all(report[row][phase] > 0 for row in ("ours", "stock", "limit") for phase in ("prefill", "decode"))
-    assert main(command) == 0 and "ours / stock" in capsys.readouterr().out
+    # A process with torch takes over 100 MB. This one's peak also holds the bandwidth probe's gigabyte.
+    peaks = [report[row]["peak_bytes"] for row in ("ours", "stock")]
+    assert all(100e6 < peak < measure.peak_memory(torch.device("cpu")) - 500e6 for peak in peaks)
+    assert f"{peaks[1] / 1e6:.0f}\nlimit" in bench.table(report) and "ours / stock" in bench.table(report)
 
 
 def test_drawn_weights_are_those_of_the_written_checkpoint_and_stock_shares_them(checkpoint, monkeypatch, no_grad):
