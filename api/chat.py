@@ -7,16 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, DynamicCache, StoppingCriteria, TextStreamer
+from transformers import (
+    AutoTokenizer,
+    Cache,
+    DynamicCache,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteria,
+    TextStreamer,
+)
 
 from . import from_pretrained
+from .hub_upload.adapters import base_of
 from .hub_upload.companions import VOCABULARIES
 from .hub_upload.families import parse_config
-from .modeling.checkpoint import Checkpoint
+from .modeling.checkpoint import Checkpoint, Json
 from .modeling.compat import CACHE
 
 
@@ -25,7 +33,7 @@ class Interrupt(StoppingCriteria):
 
     pressed = False
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: Tensor | None, **kwargs: object) -> Tensor:
         return torch.full((len(input_ids),), self.pressed, device=input_ids.device)
 
     def press(self, *_: object) -> None:
@@ -48,7 +56,7 @@ class Interrupt(StoppingCriteria):
 class Answer(TextStreamer):
     """Prints whole characters as they come. Only the end marks are dropped: a template may look for `</think>`."""
 
-    def __init__(self, tokenizer: Any, ends: list[int]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
         self.ends, self.text = ends, ""
 
@@ -64,12 +72,18 @@ class Answer(TextStreamer):
 
 class Conversation:
     def __init__(
-        self, model: Any, tokenizer: Any, system: str | None = None, thinking: bool | None = None, **generation: Any
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        system: str | None = None,
+        thinking: bool | None = None,
+        **generation: object,
     ) -> None:
-        self.model, self.tokenizer, self.generation = model, tokenizer, generation
+        self.model, self.tokenizer = model, tokenizer
+        self.generation: Json = generation
         self.template_options = {} if thinking is None else {"enable_thinking": thinking}
         self.messages = [{"role": "system", "content": system}] if system else []
-        self.cache: Any = None
+        self.cache: Cache = DynamicCache(config=model.config)
         self.cached: list[int] = []
 
     def ask(self, text: str) -> str:
@@ -137,9 +151,12 @@ def chat(
     if piped == "":
         raise ValueError("the prompt on standard input is empty")
 
-    tokenizer = load_tokenizer(model, revision)
+    checkpoint = Checkpoint(model, revision=revision)
+    tokenizer = load_tokenizer(checkpoint)
     if thinking is not None and "enable_thinking" not in tokenizer.get_chat_template():
         raise ValueError(f"the chat template of {model} has no switch for thinking")
+    if base_of(checkpoint) is checkpoint:
+        revision = checkpoint.revision  # the commit that the tokenizer came from
     loaded = from_pretrained(model, revision=revision, dtype=dtype, device_map=device or "auto")
     options = {"do_sample": False} if greedy else {}
     conversation = Conversation(loaded, tokenizer, system, thinking, max_new_tokens=max_new_tokens, **options)
@@ -149,16 +166,21 @@ def chat(
         converse(conversation)
 
 
-def load_tokenizer(model: str | Path, revision: str | None) -> Any:
+def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     """Before the weights, so that a model that cannot chat is refused at once."""
-    checkpoint = Checkpoint(model, revision=revision)
-    config = parse_config(checkpoint.config())
-    if not any(map(checkpoint.at_hand, VOCABULARIES)) and VOCABULARIES.isdisjoint(checkpoint.file_names()):
-        raise ValueError(f"{model} has no tokenizer")
-    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, config=config, trust_remote_code=False)
+    base = base_of(checkpoint)
+    config = parse_config(base.config())
+    owner = next(filter(has_tokenizer, (checkpoint, base)), None)  # an adapter may use its base's
+    if owner is None:
+        raise ValueError(f"{checkpoint.source} has no tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(owner.source, config=config, trust_remote_code=False, **owner.pinned)
     if not tokenizer.chat_template:
-        raise ValueError(f"{model} has no chat template")
+        raise ValueError(f"{checkpoint.source} has no chat template")
     return tokenizer
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return any(map(checkpoint.at_hand, VOCABULARIES)) or any(map(checkpoint.fetch, sorted(VOCABULARIES)))
 
 
 def converse(conversation: Conversation) -> None:

@@ -2,15 +2,17 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from tqdm.auto import tqdm
 
+from ..modeling.checkpoint import HubOptions
 from .hub_errors import retrying
 from .repo import Repo
+from .source import Source
 
 
 @contextmanager
@@ -29,10 +31,10 @@ def new_folder(out: str | Path) -> Iterator[Path]:
         folder.rename(out)
 
 
-def copy_files(repo: Repo, names: Iterable[str], folder: Path) -> None:
+def copy_files(origins: dict[str, Source], folder: Path) -> None:
     """Copies, never links: a later save into the new folder must not reach the source."""
-    for name in names:
-        path = repo.path(name)
+    for name, origin in origins.items():
+        path = origin.path(name)
         size = path.stat().st_size
         (folder / name).parent.mkdir(exist_ok=True)
         with (
@@ -47,16 +49,21 @@ def copy_files(repo: Repo, names: Iterable[str], folder: Path) -> None:
 
 def write_files(files: dict[str, str], folder: Path) -> None:
     for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def build(
-    source: str | Path, out: str | Path, base_model: str | None = None, verification: str | None = None, **hub: Any
+    source: str | Path,
+    out: str | Path,
+    base_model: str | None = None,
+    verification: str | Path | None = None,
+    **hub: Unpack[HubOptions],
 ) -> Path:
     repo = retrying(lambda: Repo.of(source, **hub))
     repo.base_model, repo.verification = base_model, verification
     repo.warn_of_gaps()
     with new_folder(out) as folder:
-        write_files(repo.written_files(), folder)
-        copy_files(repo, [*repo.companion_files(), *repo.weight_files()], folder)
+        write_files(repo.written_files() | repo.index_file(), folder)
+        copy_files(repo.copied_files(), folder)
     return Path(out)

@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from json import JSONDecodeError
+from typing import TYPE_CHECKING, TypeVar
 
 from huggingface_hub.errors import (
     GatedRepoError,
@@ -12,6 +13,10 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import parse_ratelimit_headers
+
+if TYPE_CHECKING:
+    from huggingface_hub.utils import httpx
 
 T = TypeVar("T")
 PAUSES = (2, 8, 30)  # seconds
@@ -25,7 +30,7 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def response_of(error: BaseException) -> Any:
+def response_of(error: BaseException) -> "httpx.Response | None":
     return next((link.response for link in chain(error) if isinstance(link, HfHubHTTPError)), None)
 
 
@@ -35,9 +40,25 @@ def is_disconnection(error: BaseException) -> bool:
     return "TransportError" in names or any(type(link) is ConnectionError for link in chain(error))
 
 
+def is_error_page(error: BaseException) -> bool:
+    """In places the client parses an answer before it looks at the status, so a gateway's HTML ends there."""
+    return isinstance(error, JSONDecodeError) and error.doc.lstrip()[:1] in ("<", "")
+
+
 def is_transient(error: BaseException) -> bool:
-    response = response_of(error)
-    return is_disconnection(error) if response is None else response.status_code == 429 or response.status_code >= 500
+    if (response := response_of(error)) is None:
+        return is_disconnection(error) or is_error_page(error)
+    return response.status_code == 429 or response.status_code >= 500
+
+
+def asked_pause(error: BaseException) -> int | None:
+    if (response := response_of(error)) is None:
+        return None
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and limit.remaining == 0:
+        return min(limit.reset_in_seconds, LONGEST_PAUSE) + 1  # the Hub's count is in whole seconds
+    seconds = response.headers.get("Retry-After", "")
+    return min(int(seconds), LONGEST_PAUSE) if seconds.isdecimal() else None
 
 
 def retrying(attempt: Callable[[], T]) -> T:
@@ -48,8 +69,7 @@ def retrying(attempt: Callable[[], T]) -> T:
         except Exception as error:
             if not is_transient(error):
                 raise
-            asked = getattr(response_of(error), "headers", {}).get("Retry-After", "")
-            pause = min(int(asked), LONGEST_PAUSE) if asked.isdecimal() else pause
+            pause = asked_pause(error) or pause
             print(f"{one_line(error)}; trying again in {pause} s", file=sys.stderr)
             time.sleep(pause)
     return attempt()
@@ -62,6 +82,8 @@ def one_line(error: BaseException) -> str:
 def _hub_cause(error: BaseException) -> str | None:
     if any(isinstance(link, OfflineModeIsEnabled) for link in chain(error)):
         return "this needs the Hub, but HF_HUB_OFFLINE is set"
+    if is_error_page(error):
+        return "the Hub failed (it answered with an error page)"
     refusal = next((link for link in chain(error) if isinstance(link, HfHubHTTPError)), None)
     if refusal is None:
         return f"the Hub is out of reach ({list(chain(error))[-1]})" if is_disconnection(error) else None

@@ -1,9 +1,9 @@
 """Publishes a remote-code repo on the Hub, in one commit."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from huggingface_hub import (
     CommitInfo,
@@ -11,15 +11,18 @@ from huggingface_hub import (
     CommitOperationCopy,
     CommitOperationDelete,
     HfApi,
+    get_session,
     get_token,
 )
 from huggingface_hub.errors import FileDuplicationError, HfHubHTTPError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 from tqdm.auto import tqdm
 
-from .card import HUB_ID, snippet
+from ..modeling.checkpoint import HubOptions
+from .card import CARD, snippet
+from .card_metadata import HUB_ID
 from .hub_errors import is_disconnection, is_transient, one_line, response_of, retrying
-from .push_plan import WEIGHT_FILE, Target, Upload, files_at
+from .push_plan import Plan, listed
 from .repo import Repo
 
 
@@ -31,8 +34,8 @@ def push(
     dry_run: bool = False,
     create_pr: bool = False,
     base_model: str | None = None,
-    verification: str | None = None,
-    **hub: Any,
+    verification: str | Path | None = None,
+    **hub: Unpack[HubOptions],
 ) -> str | None:
     """Returns the commit that holds the repo; None after a dry run."""
     validate_repo_id(repo_id)
@@ -41,25 +44,23 @@ def push(
     if not (dry_run or hub.get("token") or get_token()):
         raise PermissionError("there is no Hub token: run `hf auth login`, or set HF_TOKEN to one that can write")
 
-    def prepare() -> Upload:
+    def prepare() -> Repo:
         repo = Repo.of(source, **hub)
-        if repo.source.offline and not repo.source.folder:
-            raise ConnectionError(f"no listing of {source}")  # the cache may hold only some of its files
-        check_name(repo, repo_id)
-        repo.repo_id, repo.base_model, repo.verification = repo_id, base_model, verification
-        return Upload(repo)
+        repo.source.require_listing()
+        repo.base_model, repo.verification = base_model, verification
+        return repo
 
-    upload, api = retrying(prepare), HfApi(token=hub.get("token"))
-    upload.repo.warn_of_gaps()
-    job = Push(api, upload, repo_id, public, force, create_pr)
+    repo, api = retrying(prepare), HfApi(token=hub.get("token"))
+    check_name(repo, repo_id)
+    job = Push(api, repo, repo_id, public, force, create_pr)
     if dry_run:
         retrying(job.describe)
         return None
     commit, url = retrying(job.run)
     # The Hub drops, without an error, any file that the repo's .gitignore names.
-    if absent := upload.to_send(retrying(lambda: files_at(api, repo_id, commit))):
+    if absent := retrying(lambda: job.plan.to_send(listed(api, repo_id, commit).remote_files)):
         raise RuntimeError(f"commit {commit} lacks {absent[0]}; if the repo's .gitignore names it, remove that line")
-    print(f"{url}\n\n{snippet(upload.repo, repo_id, commit)}")
+    print(f"{url}\n\n{snippet(job.plan.repo, commit)}")
     return commit
 
 
@@ -69,34 +70,52 @@ def check_name(repo: Repo, repo_id: str) -> None:
         raise ValueError(f'EXAONE\'s licence wants the name to begin with "EXAONE", as in {owner}/EXAONE-{name}')
 
 
+def check_card(api: HfApi, card: str) -> None:
+    """The commit would ask the Hub too, but only once the repo has been created."""
+    # Not by `RepoCard.validate`, which in older clients ignores HF_ENDPOINT.
+    response = get_session().post(
+        f"{api.endpoint}/api/validate-yaml",
+        json={"content": card, "repoType": "model"},
+        headers=build_hf_headers(token=api.token),
+    )
+    if response.status_code == 400:
+        reasons = "; ".join(error["message"] for error in response.json().get("errors", ()))
+        raise ValueError(f"the Hub refuses the metadata of {CARD}: {reasons or response.text}")
+    hf_raise_for_status(response)
+
+
 @dataclass
 class Push:
     api: HfApi
-    upload: Upload
+    repo: Repo
     repo_id: str
     public: bool
     force: bool
     create_pr: bool
     copies_on_server: bool = True
+    plan: Plan = field(init=False)
 
-    def plan(self) -> tuple[Target, list[str], list[str]]:
-        """The target, the files to send and the files to delete."""
-        target = Target.look(self.api, self.repo_id)
-        sent, deleted = self.upload.to_send(target.files), self.upload.to_delete(target)
-        lost = [name for name in sent + deleted if name in target.files and WEIGHT_FILE.fullmatch(name)]
+    def look(self) -> tuple[list[str], list[str]]:
+        """Plans anew against the repo as it is now. Returns the files to send and to delete."""
+        plan = self.plan = Plan.of(self.api, self.repo, self.repo_id)
+        plan.repo.warn_of_gaps()
+        sent, deleted = plan.to_send(plan.there), plan.to_delete()
+        lost = [name for name in sent + deleted if name in plan.there and name.endswith((".safetensors", ".bin"))]
         if lost and not self.force:
             raise FileExistsError(f"{self.repo_id} holds different weights ({lost[0]}); pass --force to replace them")
-        if self.public and target.commit and target.is_private:
+        if CARD in sent:
+            check_card(self.api, plan.written[CARD].decode())
+        if self.public and plan.parent and plan.is_private:
             say(f"{self.repo_id} exists and stays private; change that in its settings")
-        return target, sent, deleted
+        return sent, deleted
 
     def describe(self) -> None:
-        target, sent, deleted = self.plan()
-        if target.commit is None:
+        sent, deleted = self.look()
+        if self.plan.parent is None:
             print(f"create  {self.repo_id} ({'public' if self.public else 'private'})")
         for name in sent:
-            size = tqdm.format_sizeof(self.upload.size(name), "B")
-            notes = [size] + ["replaces the one there"] * (name in target.files)
+            size = tqdm.format_sizeof(self.plan.size(name), "B")
+            notes = [size] + ["replaces the one there"] * (name in self.plan.there)
             print(f"{'copy  ' if self.can_copy(name) else 'upload'}  {name} ({', '.join(notes)})")
         for name in deleted:
             print(f"delete  {name}")
@@ -104,13 +123,12 @@ class Push:
         print(f"Dry run: this would be {place}." if sent or deleted else "Dry run: nothing would change.")
 
     def run(self) -> tuple[str, str]:
-        """The commit and its URL. Each try looks at the repo anew, since a commit may land and its answer be lost."""
-        target, sent, deleted = self.plan()
-        url = f"{self.api.endpoint}/{self.repo_id}"
-        if target.commit and not sent and not deleted:
+        """The commit and its URL. Each try looks anew, since a commit may land and its answer be lost."""
+        sent, deleted = self.look()
+        parent, url = self.plan.parent, f"{self.api.endpoint}/{self.repo_id}"
+        if parent and not sent and not deleted:
             say(f"{self.repo_id} is up to date")
-            return target.commit, url
-        parent = target.commit
+            return parent, url
         if parent is None:
             self.api.create_repo(self.repo_id, private=not self.public)
             parent = self.api.model_info(self.repo_id).sha
@@ -129,25 +147,30 @@ class Push:
 
     def can_copy(self, name: str) -> bool:
         """The Hub copies a large file between repos by its Xet hash."""
-        remote = None if name in self.upload.written else self.upload.repo.source.remote_files.get(name)
+        origin = self.plan.copied.get(name)
+        remote = origin.remote_files.get(name) if origin else None
         return bool(self.copies_on_server and remote and remote.lfs and remote.xet_hash)
 
     def operation(self, name: str) -> CommitOperationAdd | CommitOperationCopy:
-        repo, written = self.upload.repo, self.upload.written
+        if name in self.plan.written:
+            return CommitOperationAdd(name, self.plan.written[name])
+        origin = self.plan.copied[name]
         if not self.can_copy(name):
-            return CommitOperationAdd(name, written[name] if name in written else repo.path(name))
-        source = repo.source
-        origin = {} if source.source == self.repo_id else {"src_repo_id": source.source, "src_repo_type": "model"}
-        return CommitOperationCopy(source.prefix + name, name, source.revision, **origin)  # type: ignore[arg-type]
+            return CommitOperationAdd(name, origin.path(name))
+        path, commit = origin.prefix + name, origin.revision
+        if origin.source == self.repo_id:
+            return CommitOperationCopy(path, name, commit)
+        return CommitOperationCopy(path, name, commit, src_repo_id=origin.source, src_repo_type="model")
 
     def commit(self, sent: list[str], deleted: list[str], parent: str | None) -> CommitInfo:
-        operations = [*map(self.operation, sent), *(CommitOperationDelete(name, is_folder=False) for name in deleted)]
+        deletions = [CommitOperationDelete(name, is_folder=False) for name in deleted]
+        additions = list(map(self.operation, sent))
         try:
             return self.api.create_commit(
                 self.repo_id,
-                operations,  # type: ignore[arg-type]
+                [*additions, *deletions],
                 commit_message="Publish with exaone-ernie",
-                parent_commit=parent,
+                parent_commit=parent and parent[:40],  # older clients take a SHA-256 id only shortened
                 create_pr=self.create_pr,
             )
         except Exception as error:

@@ -4,15 +4,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import PreTrainedConfig
 
+from ..modeling.checkpoint import ADAPTER_CONFIG, Json
 from ..modeling.checkpoint_checks import PREFIX
 from ..modeling.tensor_layout import backbone_shapes
+from .adapters import MERGE
 from .build import copy_files, new_folder, write_files
+from .hub_errors import retrying
 from .repo import Repo
 from .rounding import rounded
 from .shards import read_shard, write_shards
@@ -48,7 +52,9 @@ class Format(NamedTuple):
 def quantize(source: str | Path, out: str | Path, bits: int, revision: str | None = None) -> Path:
     if bits not in GROUPS:
         raise ValueError(f"bits must be 4 or 8, not {bits!r}")
-    repo = Repo.of(source, revision=revision)
+    repo = retrying(lambda: Repo.of(source, revision=revision))
+    if repo.adapter:
+        raise ValueError(f"{ADAPTER_CONFIG} of {source} could not be applied to packed weights; {MERGE}")
     if repo.settings.get("quantization_config"):
         raise ValueError(f"{source} is already quantised; start from the checkpoint that it was made from")
     formats = choose_formats(repo.config, bits)
@@ -62,7 +68,7 @@ def quantize(source: str | Path, out: str | Path, bits: int, revision: str | Non
     repo.warn_of_gaps()
     with new_folder(out) as folder:
         write_files(repo.written_files(), folder)
-        copy_files(repo, repo.companion_files(), folder)
+        copy_files(repo.companions.copied, folder)
         tensors = _untied(repo) if unties else _source_tensors(repo)
         write_shards(_packed(tensors, formats), folder, SHARD_BYTES)
     return Path(out)
@@ -73,7 +79,7 @@ def role_of(name: str) -> str | None:
     return next((role for role, pattern in ROLES.items() if kind == "weight" and re.match(pattern, module)), None)
 
 
-def choose_formats(config: Any, bits: int) -> dict[str, Format]:
+def choose_formats(config: PreTrainedConfig, bits: int) -> dict[str, Format]:
     """By role. One that no group size fits is left out, and stays as it is."""
     shapes = backbone_shapes(config)
     if any(name.endswith("ForCausalLM") for name in config.architectures or ()):
@@ -99,7 +105,7 @@ def _fitted(bits: int, widths: set[int]) -> Format | None:
     return next((Format(bits, group) for group in GROUPS[bits] if all(width % group == 0 for width in widths)), None)
 
 
-def scheme_of(formats: dict[str, Format]) -> dict[str, Any]:
+def scheme_of(formats: dict[str, Format]) -> Json:
     """The `quantization_config` of config.json."""
     weights = {"type": "int", "symmetric": True, "strategy": "group", "dynamic": False}
     # Stock's `dequantize=True` reads every dense matrix in the first format. Too wide a one fails; too narrow misreads.
@@ -126,7 +132,7 @@ def _source_tensors(repo: Repo) -> Iterator[tuple[str, Tensor]]:
     total = sum(tensor.nbytes for tensor in repo.tensors.values())
     with tqdm(total=total, desc="Quantising", unit="B", unit_scale=True) as progress:
         for file in repo.shards():
-            for name, tensor in read_shard(repo.path(file)):
+            for name, tensor in read_shard(repo.source.path(file)):
                 # A NaN reaches both extremes, and finding them needs no mask of the tensor's size.
                 if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
                     raise ValueError(f"{name} in {file} holds NaN or infinite values")

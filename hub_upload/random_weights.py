@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from importlib.resources import files
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..modeling.checkpoint import Json
 from ..modeling.tensor_layout import FLOAT32_SUFFIXES, published_shapes
 from .families import parse_config
 from .shards import write_shards
@@ -19,7 +19,7 @@ SHAPES = sorted(path.name.removesuffix(".json") for path in PUBLISHED.iterdir())
 NOISE = 1 << 22
 
 
-def published_config(name: str, layers: int | None = None) -> dict[str, Any]:
+def published_config(name: str, layers: int | None = None) -> Json:
     config = json.loads((PUBLISHED / f"{name}.json").read_bytes())
     if layers is not None:
         if not 0 < layers <= config["num_hidden_layers"]:
@@ -45,13 +45,13 @@ def draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tenso
     return noise.repeat(-(-count // len(noise)))[:count].view(shape)
 
 
-def random_tensors(config: dict[str, Any], seed: int = 0, device: str = "cpu") -> Iterator[tuple[str, Tensor]]:
+def random_tensors(config: Json, seed: int = 0, device: str = "cpu") -> Iterator[tuple[str, Tensor]]:
     generator = torch.Generator(device).manual_seed(seed)
     for name, shape in published_shapes(parse_config(config)).items():
         yield name, draw(name, shape, generator)
 
 
-def write_random_checkpoint(config: dict[str, Any], folder: Path, seed: int = 0, shard_bytes: int = 2 << 30) -> Path:
+def write_random_checkpoint(config: Json, folder: Path, seed: int = 0, shard_bytes: int = 2 << 30) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     write_shards(random_tensors(config, seed), folder, shard_bytes)
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -1,27 +1,24 @@
-"""What a remote-code repo consists of, worked out from a source checkpoint without loading its weights."""
+"""What a remote-code repo consists of, worked out from a checkpoint without loading its weights."""
 
 import hashlib
 import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Unpack
+
+from transformers import PreTrainedConfig
 
 from ..configuration.configuration_common import read_json, require
-from ..modeling.checkpoint import INDEX, WEIGHTS, Checkpoint, Stored
-from ..modeling.checkpoint_checks import check_tensors
+from ..modeling.checkpoint import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, HubOptions, Json, Stored
 from ..modeling.remote_code import auto_map, code_files
+from .adapters import ADAPTER_WEIGHTS, BASE, MERGE, adapter_beside_weights
 from .card import REPORT, card_files
-from .companions import (
-    LICENCE_FILE,
-    TOKENIZER_CONFIG,
-    VOCABULARIES,
-    check_link,
-    find_companions,
-    tokenizer_code,
-    tokenizer_settings,
-)
+from .companions import Companions, as_json, check_link, decoded
 from .families import parse_config
+from .preflight import check_weights
+from .source import Source
 
 # A path on the author's machine, and a pointer to code that does not come along.
 DROPPED_KEYS = ("_name_or_path", "custom_pipelines")
@@ -29,99 +26,110 @@ DROPPED_KEYS = ("_name_or_path", "custom_pipelines")
 
 @dataclass
 class Repo:
-    source: Checkpoint
-    config: Any
-    settings: dict[str, Any]  # the content of the new config.json
+    source: Source
+    config: PreTrainedConfig
+    settings: Json  # the content of the new config.json
     tensors: dict[str, Stored]
-    # For the card:
+    adapter: Json | None  # the content of adapter_config.json
+    # Where it goes on the Hub, and what is there now:
     repo_id: str | None = None
+    target: Source | None = None
+    # For the card:
     base_model: str | None = None
     verification: str | Path | None = None
-    _hashes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, source: str | Path, **hub: Any) -> "Repo":
+    def of(cls, location: str | Path, **hub: Unpack[HubOptions]) -> "Repo":
         """Refuses a source that is broken, naming the file, tensor or key."""
-        checkpoint = Checkpoint(source, **hub)
-        settings = checkpoint.config()
+        source = Source(location, **hub)
+        settings = source.config()
         config = parse_config(settings)
         named = settings.get("transformers_weights")
         require(named in (None, WEIGHTS, INDEX), "transformers_weights", named, "only the usual file names are read")
-        tensors = checkpoint.tensors()
-        if tensors is None:
-            raise ValueError(checkpoint.why_unreadable("safetensors weights"))
-        check_tensors(config, tensors)
-        find_companions(checkpoint)
+        if (tensors := source.tensors()) is None:
+            raise ValueError(source.why_unreadable("safetensors weights"))
+        contents = check_weights(config, tensors)
+        adapter = adapter_beside_weights(source)
+        if adapter and contents.packed:
+            raise ValueError(f"{ADAPTER_CONFIG} cannot be applied to the packed weights of {location}; {MERGE}")
         settings = {key: value for key, value in settings.items() if key not in DROPPED_KEYS}
+        if not settings.get("quantization_config"):
+            settings.pop("quantization_config", None)  # stock fails on an empty one
         # Spelled out, because stock cannot derive them from every published form.
         settings |= {key: value for key in ("architectures", "layer_types") if (value := config.to_dict().get(key))}
-        return cls(checkpoint, config, settings | {"auto_map": auto_map(type(config))}, tensors)
+        return cls(source, config, settings | {"auto_map": auto_map(type(config))}, tensors, adapter)
+
+    @cached_property
+    def companions(self) -> Companions:
+        companions = Companions.of(self.source, self.target)
+        if clashes := code_files(self.config.model_type).keys() & companions.names:
+            raise ValueError(f"the tokenizer's code needs {min(clashes)}, a name that the model's code takes")
+        return companions
 
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.tensors.values()})
 
     def weight_files(self) -> list[str]:
-        return [WEIGHTS] if self.shards() == [WEIGHTS] else [*self.shards(), INDEX]
+        return [*self.shards(), ADAPTER_WEIGHTS] if self.adapter else self.shards()
 
-    def companion_files(self) -> list[str]:
-        names, code = find_companions(self.source), tokenizer_code(self.source)
-        if code is None:
-            return [name for name in names if name != TOKENIZER_CONFIG]  # it is among the written files
-        if clashes := code_files(self.config.model_type).keys() & code:
-            raise ValueError(f"the tokenizer's code needs {min(clashes)}, a name that the model's code takes")
-        return names + code
+    def copied_files(self) -> dict[str, Source]:
+        """The files that come along unchanged, and where each comes from."""
+        return self.companions.copied | dict.fromkeys(self.weight_files(), self.source)
 
     def written_files(self) -> dict[str, str]:
-        files = {"config.json": as_json(self.settings), **code_files(self.config.model_type)}
-        if tokenizer_code(self.source) is None:
-            # Such a source loads only without trust_remote_code, which this repo needs.
-            settings = tokenizer_settings(self.source)
-            files[TOKENIZER_CONFIG] = as_json({key: value for key, value in settings.items() if key != "auto_map"})
+        """All the others, but for the index of the weights."""
+        files = {CONFIG: as_json(self.settings), **code_files(self.config.model_type)}
+        files |= self.companions.written
+        if self.adapter:
+            # From the Hub, transformers applies an adapter to the repo that it names.
+            own_base = {BASE: self.repo_id} if self.repo_id else {}
+            files[ADAPTER_CONFIG] = as_json(self.adapter | own_base)
         if report := self.matching_report():
             files[REPORT] = as_json(report)
-        return files | card_files(self, [*files, *self.companion_files()], report)
+        return files | card_files(self, [*files, *self.companions.copied], report)
+
+    def index_file(self) -> dict[str, str]:
+        """The source's index, if it has one, in the form that stock reads."""
+        if self.shards() == [WEIGHTS]:
+            return {}
+        path = self.source.path(INDEX)
+        if isinstance((index := read_json(path)).get("metadata"), dict):
+            return {INDEX: decoded(path.read_bytes(), INDEX)}
+        total = sum(tensor.nbytes for tensor in self.tensors.values())
+        return {INDEX: as_json(index | {"metadata": {"total_size": total}})}
 
     def warn_of_gaps(self) -> None:
-        names = self.companion_files()
-        is_licensed = self.config.model_type != "exaone4" or any(map(LICENCE_FILE.fullmatch, names))
+        is_licensed = self.config.model_type != "exaone4" or self.companions.licence_file
         gaps = {
-            "is out of reach, so only its cached files come along": self.source.offline and not self.source.folder,
-            "has no tokenizer, so the repo has none": VOCABULARIES.isdisjoint(names),
+            "is out of reach, so only its cached files come along": self.source.offline,
+            "has no tokenizer, so the repo has none": not self.companions.has_tokenizer,
             "has no LICENSE file, and EXAONE's licence wants a copy beside the weights": not is_licensed,
         }
         for gap in filter(gaps.get, gaps):
             print(f"exaone-ernie: warning: {self.source.source} {gap}", file=sys.stderr)
 
-    def path(self, name: str) -> Path:
-        if (path := self.source.fetch(name)) is None:
-            raise FileNotFoundError(f"{name} has disappeared from {self.source.source}")
-        return path
-
-    def sha256(self, name: str) -> str:
-        """The Hub knows the hashes of its large files, so those are not downloaded."""
-        if (remote := self.source.remote_files.get(name)) and remote.lfs:
-            return remote.lfs.sha256
-        if name not in self._hashes:
-            with self.path(name).open("rb") as file:
-                self._hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
-        return self._hashes[name]
-
     def identity(self) -> dict[str, str]:
         """The hashes that tie measured figures to these weights, under this config."""
-        settings = json.dumps({key: value for key, value in self.settings.items() if key != "auto_map"}, sort_keys=True)
-        return {"config": hashlib.sha256(settings.encode()).hexdigest(), **{n: self.sha256(n) for n in self.shards()}}
+        hashes = {"config": _hash_without(self.settings, "auto_map")}
+        if self.adapter:
+            hashes["adapter_config"] = _hash_without(self.adapter, BASE)
+        return hashes | {name: self.source.sha256(name) for name in self.weight_files()}
 
-    def matching_report(self) -> dict[str, Any] | None:
-        """The figures from `verify`, given or lying in the source, if they were measured on these weights."""
-        check_link(self.source, REPORT)
-        if (path := self.verification or self.source.fetch(REPORT)) is None:
-            return None
-        if (report := read_json(path)).get("sha256") == self.identity():
-            return report
+    def matching_report(self) -> Json | None:
+        """The figures from `verify`, given or found, if they were measured on these weights."""
         if self.verification:
-            raise ValueError(f"{path} was measured on other weights or under another config; run verify again")
+            if (report := read_json(self.verification)).get("sha256") == self.identity():
+                return report
+            raise ValueError(
+                f"{self.verification} was measured on other weights or under another config; run verify again"
+            )
+        for origin in filter(None, (self.source, self.target)):
+            check_link(origin, REPORT)
+            if (path := origin.fetch(REPORT)) and (report := read_json(path)).get("sha256") == self.identity():
+                return report
         return None
 
 
-def as_json(content: dict[str, Any]) -> str:
-    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+def _hash_without(settings: Json, key: str) -> str:
+    kept = {name: value for name, value in settings.items() if name != key}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()

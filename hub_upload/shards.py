@@ -4,31 +4,19 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..modeling.checkpoint import INDEX, WEIGHTS
-from ..modeling.placement import DTYPES
-
-STORED_DTYPES = DTYPES | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 
 
 def read_shard(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """One tensor at a time, in the file's order. Mapping the file would keep all its pages resident, and fails if it
-    is larger than the machine's memory."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        start = file.tell()
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            if entry["dtype"] not in STORED_DTYPES:
-                raise ValueError(f"{name} is stored as {entry['dtype']}, which cannot be read")
-            tensor = torch.empty(entry["shape"], dtype=STORED_DTYPES[entry["dtype"]])
-            file.seek(start + entry["data_offsets"][0])
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise ValueError(f"{path.name} is truncated: it ends inside {name}")
-            yield name, tensor
+    """One tensor at a time, in the file's order."""
+    # A mapped file would keep all its pages resident, and may be larger than the machine's memory.
+    with safe_open(path, "pt", backend="pread") as file:
+        for name in file.offset_keys():
+            yield name, file.get_tensor(name)
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:

@@ -8,13 +8,13 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..modeling.checkpoint import Json
 from .build import new_folder
 from .random_weights import draw
 from .shards import write_shards
@@ -49,7 +49,7 @@ def write_stand_in(out: str | Path) -> Path:
     return Path(out)
 
 
-def _rewritten(tensors: dict[str, Tensor], config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def _rewritten(tensors: dict[str, Tensor], config: Json) -> Iterator[tuple[str, Tensor]]:
     width, inner = config["hidden_size"], config["moe_intermediate_size"]
     head_size, generator = width // config["num_attention_heads"], torch.Generator().manual_seed(0)
     # Routing weights sum to one, so experts that hold the same neurons in different orders add up to those neurons.

@@ -1,7 +1,15 @@
 """A Hub on loopback for the real huggingface_hub client, and sources to publish on it.
 
-Routes and fields are those that the client sends and reads in hf_api.py, _commit_api.py, lfs.py and file_download.py.
-Large files go by Git LFS; the Xet protocol is not served.
+Routes, fields and error headers are those that the client sends and reads in hf_api.py,
+_commit_api.py, lfs.py and file_download.py. Large files go by Git LFS. The Xet protocol, which is the
+real Hub's default, is not served: a Xet V2 repo is only listed as one.
+
+The client's source does not settle these, so they are assumptions:
+
+- a commit on a stale `parentCommit` gets status 412;
+- a new repo starts with one commit;
+- a refused copy comes back in `failed`, or as a 4xx status;
+- the Hub accepts a card's metadata if it parses, its licence is known, and `other` has a name.
 """
 
 import base64
@@ -12,17 +20,19 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 import torch
 import yaml
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, get_session, hf_api
 from tiny import ERNIE, greedy, stock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -30,6 +40,7 @@ from transformers import PreTrainedTokenizerFast
 from exaone_ernie.cli import main
 
 TOKENS = {"hf_alice": "alice", "hf_bob": "bob"}
+LICENCES = ("apache-2.0", "mit", "other")
 REPO = r"([\w.-]+/[\w.-]+)"
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
@@ -41,8 +52,14 @@ def sha256(content):
     return hashlib.sha256(content).hexdigest()
 
 
-def git_id(content):
-    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+def git_id(content, algorithm="sha1"):
+    return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def xet_hash(content):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "content")).write_bytes(content)
+        return pytest.importorskip("hf_xet").hash_files([str(path)])[0].hash
 
 
 def is_large(name):
@@ -52,18 +69,22 @@ def is_large(name):
 class Refusal(Exception):
     def __init__(self, status, code="", message="refused"):
         self.answer = status, {"error": message}, {"X-Error-Code": code, "X-Error-Message": message}
+        if status == 502:  # it comes from a gateway, not from the Hub
+            self.answer = status, b"<html><h1>Bad Gateway</h1></html>", {"Content-Type": "text/html"}
 
 
 @dataclass
 class MockRepo:
     private: bool = False
     gated: bool = False
+    is_xet_v2: bool = False
+    object_ids: str = "sha1"
     commits: dict = field(default_factory=dict)  # id: {path: content}
     refs: dict = field(default_factory=dict)
     large: dict = field(default_factory=dict)  # sha256: content
 
     def commit(self, files, ref="main"):
-        self.refs[ref] = os.urandom(20).hex()
+        self.refs[ref] = git_id(os.urandom(20), self.object_ids)
         self.commits[self.refs[ref]] = files
         self.large |= {sha256(content): content for name, content in files.items() if is_large(name)}
         return self.refs[ref]
@@ -86,7 +107,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.log, self.faults, self.downloaded, self.uploaded = {}, [], [], [], []
-        self.copies, self.has_xet_hashes, self.retry_after, self.lock = True, True, 0, threading.Lock()
+        self.copies, self.has_xet_hashes, self.lock = True, True, threading.Lock()
+        self.limit_headers = {}  # sent with status 429
 
     def add(self, repo_id, folder, **options):
         files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -108,7 +130,7 @@ class MockHub(ThreadingHTTPServer):
                     rule["fault"]()
 
     def writes(self):
-        return [line for line in self.log if not line.startswith(("GET", "HEAD"))]
+        return [line for line in self.log if not line.startswith(("GET", "HEAD", "POST /api/validate"))]
 
     def stop(self):
         self.shutdown()
@@ -155,10 +177,9 @@ class Handler(BaseHTTPRequestHandler):
         status, body, headers = answer if isinstance(answer, tuple) else (200, answer, {})
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        for key, value in {"Content-Length": len(body), **headers}.items():
+        limits = hub.limit_headers if status == 429 else {}
+        for key, value in {"Content-Length": len(body), **headers, **limits}.items():
             self.send_header(key, value)
-        if status == 429:
-            self.send_header("Retry-After", hub.retry_after)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
@@ -173,9 +194,12 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(403, message="write access is needed")
         return repo
 
-    def entry(self, name, content):
-        entry = {"type": "file", "path": name, "size": len(content), "oid": git_id(content)}
-        if is_large(name):
+    def entry(self, repo_id, name, content):
+        repo = self.repo(repo_id)
+        entry = {"type": "file", "path": name, "size": len(content), "oid": git_id(content, repo.object_ids)}
+        if is_large(name) and repo.is_xet_v2:
+            entry |= {"oid": git_id(b"pointer", repo.object_ids), "xetHash": xet_hash(content)}
+        elif is_large(name):
             entry |= {
                 "oid": git_id(b"pointer"),
                 "lfs": {"oid": sha256(content), "size": len(content), "pointerSize": 1},
@@ -198,6 +222,8 @@ class Handler(BaseHTTPRequestHandler):
         header = yaml.safe_load(json.loads(self.body)["content"].split("\n---\n")[0])
         if header["license"] == "other" and not header.get("license_name"):
             return 400, {"errors": [{"message": "license_name is required"}]}, {}
+        if header["license"] not in LICENCES:
+            return 400, {"errors": [{"message": f"license must be one of {LICENCES}"}]}, {}
         return {}
 
     def info(self, repo_id, revision):
@@ -207,14 +233,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def tree(self, repo_id, revision, folder):
         files = self.repo(repo_id).at(revision)[1]
-        entries = [self.entry(name, files[name]) for name in files if not folder or name.startswith(f"{folder}/")]
+        entries = [
+            self.entry(repo_id, name, files[name]) for name in files if not folder or name.startswith(f"{folder}/")
+        ]
         if folder and not entries:
             raise Refusal(404, "EntryNotFound")
         return entries
 
     def paths_info(self, repo_id, revision):
         files = self.repo(repo_id).at(revision)[1]
-        return [self.entry(name, files[name]) for name in parse_qs(self.body.decode())["paths"] if name in files]
+        return [
+            self.entry(repo_id, name, files[name]) for name in parse_qs(self.body.decode())["paths"] if name in files
+        ]
 
     def preupload(self, repo_id, revision):
         ignored = self.repo(repo_id, write=True).at(revision)[1].get(".gitignore", b"").decode().split()
@@ -254,7 +284,7 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.repo(repo_id, write=True)
         head, files = repo.at(revision)
         header, *operations = map(json.loads, self.body.splitlines())
-        if header["value"].get("parentCommit", head) != head:
+        if not head.startswith(header["value"].get("parentCommit", "")):
             raise Refusal(412, message="A commit has happened since")
         files = dict(files)
         for kind, value in ((operation["key"], operation["value"]) for operation in operations):
@@ -281,7 +311,8 @@ class Handler(BaseHTTPRequestHandler):
         if name not in files:
             return 404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
         content = files[name]
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{sha256(content) if is_large(name) else git_id(content)}"'}
+        etag = sha256(content) if is_large(name) else git_id(content, repo.object_ids)
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return 206, content[int(span[1]) : int(span[2]) + 1], headers
         if self.command == "GET":
@@ -310,6 +341,15 @@ def hub_fixture(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     monkeypatch.setattr("exaone_ernie.hub_upload.hub_errors.PAUSES", (0, 0, 0))
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
+    client = type(get_session())
+    send = client.send
+
+    def send_to_the_mock(self, request, **options):
+        if request.url.host != "127.0.0.1":
+            pytest.fail(f"a request for {request.url} would have left the machine")
+        return send(self, request, **options)
+
+    monkeypatch.setattr(client, "send", send_to_the_mock)
     yield server
     server.stop()
 

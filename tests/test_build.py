@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from mock_hub import (
     source_fixture,  # noqa: F401
 )
 from tiny import ERNIE, FAMILIES, HYBRID, assert_same_tensors, ours, stock, stored_tensors
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from exaone_ernie.hub_upload.build import build
 
@@ -146,6 +147,72 @@ def test_a_config_from_a_windows_editor_becomes_one_that_stock_reads(checkpoint,
     kinds = config.pop("layer_types")
     (source / "config.json").write_text(json.dumps(config, indent=2), encoding=encoding, newline="\r\n")
     assert stock(build(source, tmp_path / "out")).config.layer_types == kinds
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_file_from_a_windows_editor_becomes_one_that_stock_reads(source, tmp_path, encoding):
+    wanted = contents(build(source, tmp_path / "clean"))
+    for path in [*source.glob("*.json"), *source.glob("*.jinja"), source / "README.md"]:
+        path.write_text(path.read_text("utf-8"), encoding)
+    out = build(source, tmp_path / "out")
+    assert contents(out) == wanted and stock(out).generation_config.eos_token_id == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("generation_config.json", '{"eos_token_id": 2,}'),
+        ("generation_config.json", '{"max_new_tokens": -1}'),
+        ("special_tokens_map.json", '{"eos_token": "</s>",}'),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1"),
+        ("README.md", "우리 모델"),
+    ],
+)
+def test_a_companion_that_stock_cannot_read_is_named(source, tmp_path, capsys, name, text):
+    (source / name).write_text(text, "cp949")
+    assert name in refusal(capsys, "build", source, tmp_path / "out")
+
+
+def test_gaps_that_only_stock_would_fall_into_are_closed(source, tmp_path):
+    wanted = stock(source).lm_head.weight
+    edit_json(source / "model.safetensors.index.json", metadata=None)
+    edit_json(source / "config.json", quantization_config={})
+    assert torch.equal(stock(build(source, tmp_path / "out")).lm_head.weight, wanted)
+
+
+@pytest.mark.parametrize("shard_bytes", [600_000, 1 << 30])
+def test_a_first_load_needs_no_listing(hub, checkpoint, shard_bytes):
+    source = checkpoint(ERNIE, shard_bytes=shard_bytes)
+    hub.add("bob/base", source)
+    hub.fail("/tree/", 429, times=1000)
+    assert torch.equal(ours("bob/base").lm_head.weight, ours(source).lm_head.weight)
+
+
+def test_published_code_checks_the_files_that_transformers_downloads(hub, source, tmp_path):
+    repo = hub.add("bob/built", build(source, tmp_path / "built"))
+    with pytest.raises(ValueError, match="has shape"):
+        AutoModelForCausalLM.from_pretrained("bob/built", trust_remote_code=True, intermediate_size=64)
+    shards = sorted(name for name in repo.files if name.endswith(".safetensors"))
+    asked = sorted(line.rpartition("/")[2] for line in hub.log if line.startswith("GET") and line.endswith("tensors"))
+    assert asked == shards == sorted(set(hub.downloaded) & set(shards))
+    assert not any(line.endswith(f"/tree/{repo.refs['main']}") for line in hub.log)
+
+
+def test_force_download_repairs_the_cache_and_fetches_a_sound_file_once(hub, source):
+    hub.add("bob/base", source)
+    broken, sound, *_ = sorted(Path(snapshot_download("bob/base")).glob("*.safetensors"))
+    broken.write_bytes(b"")
+    hub.downloaded.clear()
+    assert torch.equal(ours("bob/base", force_download=True).lm_head.weight, ours(source).lm_head.weight)
+    assert hub.downloaded.count(sound.name) == 1
+
+
+def test_a_load_stays_at_one_commit(hub, source, checkpoint):
+    base = hub.add("bob/base", source)
+    later = base.files | contents(checkpoint(ERNIE, seed=1, shard_bytes=600_000))
+    hub.fail("GET .*/config.json", lambda: base.commit(later), after=True)
+    assert torch.equal(ours("bob/base").lm_head.weight, ours(source).lm_head.weight)
+    assert base.files == later
 
 
 def test_a_hub_source_stays_at_one_commit(hub, source, tmp_path):

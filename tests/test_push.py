@@ -5,8 +5,11 @@ import torch
 from huggingface_hub import HfApi, ModelCard
 from mock_hub import (
     ROUND_TRIP,
+    TEMPLATE,
+    MockRepo,
     assert_round_trips,
     contents,
+    edit_json,
     hub_fixture,  # noqa: F401
     make_source,
     make_tokenizer,
@@ -15,7 +18,7 @@ from mock_hub import (
     source_fixture,  # noqa: F401
 )
 from tiny import ERNIE, FAMILIES, HYBRID, ours, tokens
-from transformers import Trainer, TrainingArguments
+from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 from exaone_ernie.cli import main
 from exaone_ernie.hub_upload import hub_errors
@@ -117,7 +120,6 @@ def test_ctrl_c_before_the_commit_changes_nothing(hub, source, monkeypatch):
 
 
 def test_other_weights_need_force_and_stale_files_go(hub, source, checkpoint, tmp_path, capsys):
-    (source / "NOTICE").write_text("A notice.")
     push(make_source(checkpoint(HYBRID), tmp_path / "exaone"), "alice/EXAONE-x")
     repo = hub.repos["alice/EXAONE-x"]
     repo.commit(repo.files | {"results.png": b"mine", "eval.py": b"mine", "added_tokens.json": b"{}"})
@@ -128,9 +130,59 @@ def test_other_weights_need_force_and_stale_files_go(hub, source, checkpoint, tm
     wanted = {".gitattributes", "results.png", "eval.py", *contents(build(source, tmp_path / "built"))}
     assert repo.files.keys() == wanted
 
-    (source / "NOTICE").unlink()
-    push(source, "alice/EXAONE-x")
-    assert repo.files.keys() == wanted - {"NOTICE"}
+
+def test_a_saved_model_replaces_the_weights_and_nothing_else(hub, source, checkpoint, tmp_path):
+    (source / "NOTICE").write_text("A notice.")
+    (source / "tokenization_own.py").write_text("Own = None\n")
+    edit_json(source / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "tokenization_own.Own"]})
+    push(source, REPO, base_model="bob/base")
+    repo = hub.repos[REPO]
+    repo.commit(repo.files | {"embeddings.safetensors": b"mine"})
+    before = repo.files
+    ours(checkpoint(ERNIE, seed=1), "auto").save_pretrained(tmp_path / "saved")
+    (tmp_path / "saved/generation_config.json").unlink()
+    push(tmp_path / "saved", REPO, force=True)
+    changed = {name for name in {*before, *repo.files} if before.get(name) != repo.files.get(name)}
+    assert {name for name in changed if not name.startswith("model")} == {"config.json"}
+    assert repo.files["model.safetensors"] == (tmp_path / "saved/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("is_embedded", [False, True])
+def test_a_tokenizer_without_a_template_leaves_the_repos_template(hub, source, checkpoint, tmp_path, is_embedded):
+    if is_embedded:
+        (source / "chat_template.jinja").unlink()
+        edit_json(source / "tokenizer_config.json", chat_template=TEMPLATE)
+    push(source, REPO)
+    later = make_source(checkpoint(ERNIE, shard_bytes=600_000), tmp_path / "later", template=None)
+    commit = push(later, REPO)
+    assert AutoTokenizer.from_pretrained(REPO, trust_remote_code=False).chat_template == TEMPLATE
+    assert push(later, REPO) == commit
+    edit_json(later / "tokenizer_config.json", chat_template="the new one")
+    push(later, REPO)
+    assert AutoTokenizer.from_pretrained(REPO, trust_remote_code=False).chat_template == "the new one"
+
+
+def test_a_folder_named_like_the_repo_does_not_stand_in_for_it(hub, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(source, REPO)
+    assert push(REPO, REPO) == push(REPO, REPO) == hub.repos[REPO].refs["main"]
+
+
+@pytest.mark.parametrize("kind", [{"is_xet_v2": True}, {"object_ids": "sha256"}], ids=["xet", "sha256"])
+def test_files_are_recognised_in_every_kind_of_repo(hub, source, checkpoint, capsys, kind):
+    hub.repos[REPO] = MockRepo(**kind)
+    hub.repos[REPO].commit({})
+    assert push(source, REPO) == push(source, REPO) == push(REPO, REPO)
+    assert len(hub.repos[REPO].commits) == 2 and not weights(dict.fromkeys(hub.downloaded))
+    shutil.copytree(checkpoint(ERNIE, seed=1, shard_bytes=600_000), source, dirs_exist_ok=True)
+    assert "different weights" in refusal(capsys, "push", source, REPO)
+
+
+@pytest.mark.parametrize("options", [[], ["--dry-run"]])
+def test_a_card_that_the_hub_refuses_creates_no_repo(hub, source, capsys, options):
+    (source / "README.md").write_text("---\nlicense: Apache 2\n---\n")
+    assert "license must be one of" in refusal(capsys, "push", source, REPO, *options)
+    assert not hub.repos
 
 
 def test_weights_of_the_same_name_and_size_are_told_apart(hub, source, checkpoint, capsys):
@@ -146,9 +198,9 @@ def test_a_dry_run_lists_and_writes_nothing(hub, source, capsys):
     assert f"create  {REPO} (private)" in listed and "copy    model-00001" in listed and "upload  LICENSE" in listed
     assert not hub.writes()
     push(source, REPO)
-    (source / "LICENSE").unlink()
+    hub.repos[REPO].commit(hub.repos[REPO].files | {"added_tokens.json": b"{}"})
     push(source, REPO, dry_run=True)
-    assert "delete  LICENSE" in capsys.readouterr().out and "LICENSE" in hub.repos[REPO].files
+    assert "delete  added_tokens.json" in capsys.readouterr().out and "added_tokens.json" in hub.repos[REPO].files
 
 
 def test_a_pull_request_needs_no_write_access_and_leaves_main_alone(hub, source, capsys):
@@ -216,6 +268,12 @@ def test_a_passing_fault_is_retried_and_there_is_still_one_commit(hub, source, r
     assert hub.faults[0]["skip"] < 0 and len(hub.repos[REPO].commits) == 2 and not hub.uploaded
 
 
+@pytest.mark.parametrize("skip", [0, 1])  # our own question, and the client's when it commits
+def test_a_gateways_error_page_is_retried(hub, source, skip):
+    hub.fail("validate-yaml", 502, skip=skip)
+    assert push(source, REPO) == hub.repos[REPO].refs["main"] and hub.faults[0]["skip"] < 0
+
+
 @pytest.mark.parametrize(
     ("status", "cause"), [(429, "rate limit"), (503, "the Hub failed (503"), (None, "out of reach")]
 )
@@ -227,10 +285,11 @@ def test_a_lasting_fault_is_named(hub, source, capsys, status, cause):
     assert cause in refusal(capsys, "push", source, REPO)
 
 
-def test_the_hubs_own_pause_is_kept(hub, source, monkeypatch):
+@pytest.mark.parametrize("headers", [{"Retry-After": 41}, {"RateLimit": '"api";r=0;t=40'}])
+def test_the_hubs_own_pause_is_kept(hub, source, monkeypatch, headers):
     pauses = []
     monkeypatch.setattr(hub_errors, "time", type("Clock", (), {"sleep": pauses.append}))
-    hub.retry_after = 41
+    hub.limit_headers = headers
     hub.fail("/commit/", 429)
     push(source, REPO)
     assert pauses == [41]

@@ -8,7 +8,7 @@ import torch
 from mock_hub import edit_json, hub_fixture, refusal  # noqa: F401
 from safetensors.torch import save_file
 from tiny import ERNIE, HYBRID, MOE, VOCAB, assert_exact, greedy, ours, stock, stored_tensors, tiny_config, tokens
-from transformers import StoppingCriteria
+from transformers import BitsAndBytesConfig, StoppingCriteria
 
 from exaone_ernie.configuration import configuration_common
 from exaone_ernie.hub_upload.build import build
@@ -35,6 +35,21 @@ def keys(change):
 
 def content(change):
     return lambda folder: (folder / WEIGHTS).write_bytes(change((folder / WEIGHTS).read_bytes()))
+
+
+def header(change):
+    def rewritten(data):
+        end = 8 + int.from_bytes(data[:8], "little")
+        entries = json.loads(data[8:end])
+        change(entries)
+        text = json.dumps(entries).encode()
+        return len(text).to_bytes(8, "little") + text + data[end:]
+
+    return content(rewritten)
+
+
+def shifted(by):
+    return header(lambda all_: all_[KEYS].update(data_offsets=[at + by for at in all_[KEYS]["data_offsets"]]))
 
 
 def renamed(name, without=None):
@@ -70,13 +85,9 @@ BROKEN = {
     "I32, but config.json has no quantization_config": tensors(
         lambda stored: stored.update({f"{KEYS}_packed": stored.pop(KEYS).int()})
     ),
-    f"{WEIGHTS} is truncated: ": content(lambda data: data[:-1]),
-    "ends inside its header": content(lambda data: b""),
     f"{WEIGHTS} is a Git LFS pointer": content(lambda data: b"version https://git-lfs.github.com/spec/v1\n"),
-    f"{WEIGHTS} is not a safetensors file": content(lambda data: b"<html>Sign in</html>"),
     "holds Paddle weights": renamed("model_state.pdparams"),
     "holds GGUF files": renamed("model-Q4_K_M.gguf", without="config.json"),
-    "it is a PEFT adapter": renamed("adapter_config.json", without="config.json"),
     "b.safetensors is listed in": indexed("a.safetensors", "b.safetensors"),
     "names ../a.safetensors": indexed("../a.safetensors"),
     "stored both in a.safetensors and in twin": indexed("a.safetensors", "twin.safetensors"),
@@ -84,12 +95,32 @@ BROKEN = {
     "`moe_k` is 9": lambda folder: edit_json(folder / "config.json", moe_k=9),
     "config.json is not valid JSON": lambda folder: (folder / "config.json").write_text('{"moe_k": 3,}'),
 }
+BAD_FILES = {
+    "cut short": content(lambda data: data[:-1]),
+    "too long": content(lambda data: data + b"\0"),
+    "empty": content(lambda data: b""),
+    "a web page": content(lambda data: b"<html>Sign in</html>"),
+    "overlap": shifted(-2),
+    "hole": shifted(2),
+    "byte count": header(lambda entries: entries[KEYS].update(dtype="F32")),
+    "unknown dtype": header(lambda entries: entries[KEYS].update(dtype="BF17")),
+    "shape of floats": header(lambda entries: entries[KEYS].update(shape=[64.0, 128.0])),
+    "metadata": header(lambda entries: entries.update(__metadata__={"step": 500})),
+}
+FOREIGN = {
+    "MLX's format": {"quantization": {"bits": 4}, "quantization_config": {"bits": 4, "group_size": 64}},
+    "quantised by 'exl2'": {"quantization_config": {"quant_method": "exl2"}},
+    "no `quant_method`": {"quantization_config": {"bits": 4}},
+    "but found 5": {"quantization_config": {"quant_method": "gptq", "bits": 5}},
+    "no tensor is stored as fp8": {"quantization_config": {"quant_method": "fp8"}},
+}
 
 
-@pytest.mark.parametrize("cause", BROKEN)
-def test_a_broken_checkpoint_is_refused_at_load_build_and_push(hub, checkpoint, tmp_path, capsys, cause):
+@pytest.mark.parametrize("fault", [*BROKEN, *BAD_FILES])
+def test_a_broken_checkpoint_is_refused_at_load_build_and_push(hub, checkpoint, tmp_path, capsys, fault):
     folder = shutil.copytree(checkpoint(MOE), tmp_path / "broken")
-    BROKEN[cause](folder)
+    (BROKEN | BAD_FILES)[fault](folder)
+    cause = fault if fault in BROKEN else f"{WEIGHTS} is truncated, or is not a valid safetensors file"
     hub.add("bob/broken", folder)
     for source in (folder, "bob/broken"):
         with pytest.raises(ValueError, match=re.escape(cause)):
@@ -100,11 +131,34 @@ def test_a_broken_checkpoint_is_refused_at_load_build_and_push(hub, checkpoint, 
     assert set(hub.downloaded) <= {"config.json", INDEX}
 
 
+@pytest.mark.parametrize("cause", FOREIGN)
+def test_a_format_that_transformers_cannot_load_is_not_built(checkpoint, tmp_path, capsys, cause):
+    folder = shutil.copytree(checkpoint(ERNIE), tmp_path / "foreign")
+    edit_json(folder / "config.json", **FOREIGN[cause])
+    assert cause in refusal(capsys, "build", folder, tmp_path / "out")
+
+
+def test_another_quantisers_checkpoint_is_built(checkpoint, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    scheme = BitsAndBytesConfig(load_in_4bit=True)
+    stock(checkpoint(ERNIE), quantization_config=scheme, device_map="cpu").save_pretrained(tmp_path / "saved")
+    out = build(tmp_path / "saved", tmp_path / "out")
+    assert torch.equal(stock(out)(tokens(1, 5)).logits, stock(tmp_path / "saved")(tokens(1, 5)).logits)
+
+
 def test_a_header_longer_than_the_first_read(hub, checkpoint, monkeypatch):
-    monkeypatch.setattr("exaone_ernie.modeling.checkpoint.USUAL_HEADER", 100)
+    monkeypatch.setattr("exaone_ernie.hub_upload.source.USUAL_HEADER", 100)
     hub.add("bob/base", checkpoint(ERNIE))
     with pytest.raises(ValueError, match="has shape"):
         ours("bob/base", intermediate_size=64)
+    assert WEIGHTS not in hub.downloaded
+
+
+def test_an_override_that_makes_a_hub_checkpoint_fit_is_not_refused(hub, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(ERNIE), tmp_path / "deep")
+    edit_json(folder / "config.json", num_hidden_layers=9)
+    hub.add("bob/base", folder)
+    assert len(ours("bob/base", num_hidden_layers=4).model.layers) == 4
 
 
 def test_pickled_weights_load_but_are_not_published(checkpoint, tmp_path, capsys):
