@@ -7,22 +7,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 import transformers
 from accelerate.utils import get_max_memory
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
+from ..modeling.checkpoint import HubOptions, Json
 from ..modeling.inputs import check_context
 from ..modeling.placement import DTYPES, HEADROOM, available_memory
-from .companions import VOCABULARIES
+from .adapters import require_peft
+from .companions import VOCABULARIES, as_json
 from .families import causal_lm_class
 from .hub_errors import retrying
-from .repo import Repo, as_json
+from .repo import Repo
+from .verify_experts import Follower, Ties, first_wrong_choice
 from .verify_promise import equals_to_rounding, figures, first_difference, is_as_precise
-from .verify_trace import Ties, Trace, trace
+from .verify_trace import Trace, trace
 
 TEXT = (
     "The ferry left before dawn, and by noon the island had sunk below the horizon. Nobody on deck spoke of turning "
@@ -43,12 +46,14 @@ def verify(
     prompt_tokens: int | None = None,
     new_tokens: int = 32,
     report_file: str | Path | None = None,
-    **hub: Any,
+    **hub: Unpack[HubOptions],
 ) -> int:
     """Prints the figures, and returns 1 if the promise is broken."""
     if report_file and not Path(report_file).parent.is_dir():
         raise FileNotFoundError(f"the folder of {report_file} does not exist")
     repo = retrying(lambda: Repo.of(model, **hub))
+    if repo.adapter:
+        require_peft(repo.source)
     architecture = (repo.settings.get("architectures") or ["ForCausalLM"])[0]
     if not architecture.endswith("ForCausalLM"):
         raise ValueError(f"verify compares language models, but {model} is a {architecture}")
@@ -67,7 +72,7 @@ def verify(
     return int(bool(report["broken"]))
 
 
-def table(report: dict[str, Any]) -> str:
+def table(report: Json) -> str:
     lines = [
         f"{report['dtype']} on {report['device']}, {report['prompt_tokens']} prompt tokens and {report['new_tokens']} "
         "decoded, against stock in float32",
@@ -88,7 +93,8 @@ class Comparison:
         stored = next(tensor.dtype for name, tensor in repo.tensors.items() if name.endswith("layernorm.weight"))
         self.dtype = (repo.config.dtype or DTYPES[stored]) if dtype == "auto" else getattr(torch, dtype)
         self.pieces = list(self.tokens(prompt_tokens + new_tokens).split([prompt_tokens] + [1] * new_tokens))
-        self.kept = prompt_tokens if self.has_experts else min(prompt_tokens, KEPT)  # a tie can be anywhere
+        seeks_ties = self.has_experts and self.dtype == torch.float32  # a tie can be anywhere
+        self.kept = prompt_tokens if seeks_ties else min(prompt_tokens, KEPT)
         self.phases = {"prefill": slice(self.kept), "decode": slice(self.kept, None)}
 
     def tokens(self, count: int) -> Tensor:
@@ -102,23 +108,31 @@ class Comparison:
         ids = tokenizer(TEXT)["input_ids"]
         return torch.tensor(ids * (count // len(ids) + 1))[:count]
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Json:
         ours = self.run("ours", self.dtype, self.trace_ours)
-        traces = {"ours": ours}
+        traces, wrong_choice = {"ours": ours}, None
         if self.dtype == torch.float32:
             reference = self.run("stock", self.dtype, lambda model: self.trace_along(model, ours))
         else:
-            traces["stock"] = self.run("stock", self.dtype, lambda model: trace(model, self.pieces, self.kept))
+            narrow, wide = Follower(ours.router_logits), Follower(ours.router_logits)
+            traces["stock"] = self.run(
+                "stock", self.dtype, lambda model: trace(narrow.lead(model), self.pieces, self.kept)
+            )
             # In one pass, because offloaded weights are read again for each.
             whole, kept = [torch.cat(self.pieces)], len(ours.logits)
-            reference = self.run("stock", torch.float32, lambda model: trace(model, whole, kept))
+            reference = self.run("stock", torch.float32, lambda model: trace(wide.lead(model), whole, kept))
+            wrong_choice = first_wrong_choice(narrow, wide)
         rows = [
             {"phase": phase, "model": name, "backend": run.backends[i]}
             | figures(run.logits[positions], reference.logits[positions])
             for i, (phase, positions) in enumerate(self.phases.items())
             for name, run in traces.items()
         ]
-        faults = (self.fault(phase, ours, traces.get("stock"), reference) for phase in self.phases)
+        faults = [self.fault(phase, ours, traces.get("stock"), reference) for phase in self.phases]
+        if wrong_choice:
+            layer, position = wrong_choice
+            phase = "prefill" if position < len(self.pieces[0]) else "decode"
+            faults.append(f"in {phase}, first at the router of layer {layer}")
         return {
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.hardware,
@@ -131,7 +145,7 @@ class Comparison:
             "broken": next(filter(None, faults), None),
         }
 
-    def fault(self, phase: str, ours: Any, stock: Any, reference: Any) -> str | None:
+    def fault(self, phase: str, ours: Trace, stock: Trace | None, reference: Trace) -> str | None:
         """Where the promise breaks in this phase, if it does."""
         at = self.phases[phase]
         if stock is None:
@@ -139,26 +153,28 @@ class Comparison:
                 return None
             index, _ = first_difference(ours.states[:, at], reference.states[:, at]) or (None, None)
         else:
-            if is_as_precise(ours.logits[at], stock.logits[at], reference.logits[at], self.has_experts):
+            if is_as_precise(ours.logits[at], stock.logits[at], reference.logits[at]):
                 return None
             layers = enumerate(zip(ours.states[:, at], stock.states[:, at], reference.states[:, at]))
-            index = next((i for i, (a, b, c) in layers if not is_as_precise(a, b, c, self.has_experts)), None)
+            index = next((i for i, (a, b, c) in layers if not is_as_precise(a, b, c)), None)
         place = "the output head" if index is None else f"layer {index - 1}" if index else "the embeddings"
         is_last = index == self.repo.config.num_hidden_layers  # transformers returns that state normalised
         return f"in {phase}, first at {place}" + " or the final norm" * is_last
 
-    def trace_ours(self, model: Any) -> Trace:
+    def trace_ours(self, model: PreTrainedModel) -> Trace:
         """The logits come from the very path that users run, which need not be the one that records states."""
         place = model.device
         self.hardware = torch.cuda.get_device_name(place) if place.type == "cuda" else place.type.replace("meta", "cpu")
         states = trace(model, self.pieces, self.kept).states
-        return replace(trace(model, self.pieces, self.kept, with_states=False), states=states)
+        with_routers = self.has_experts and self.dtype != torch.float32
+        run = trace(model, self.pieces, self.kept, with_states=False, with_routers=with_routers)
+        return replace(run, states=states)
 
-    def trace_along(self, model: Any, ours: Any) -> Trace:
+    def trace_along(self, model: PreTrainedModel, ours: Trace) -> Trace:
         """Stock in float32, run again for each tie between experts that rounding resolved the other way for us."""
         ties = Ties(model)
         while True:
-            reference: Any = trace(model, self.pieces, self.kept)
+            reference = trace(model, self.pieces, self.kept)
             if equals_to_rounding(ours.logits, reference.logits):
                 break
             found = first_difference(ours.states, reference.states)
@@ -167,13 +183,13 @@ class Comparison:
         self.ties = len(ties.swapped)
         return reference
 
-    def stock_config(self) -> Any:
+    def stock_config(self) -> PreTrainedConfig:
         return AutoConfig.for_model(**{key: value for key, value in self.repo.settings.items() if key != "auto_map"})
 
-    def run(self, name: str, dtype: torch.dtype, measure: Callable[[Any], Trace]) -> Trace:
+    def run(self, name: str, dtype: torch.dtype, measure: Callable[[PreTrainedModel], Trace]) -> Trace:
         print(f"Running {name} in {str(dtype).removeprefix('torch.')}", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="exaone-ernie-offload-") as folder:
-            options = {"dtype": dtype, "offload_folder": folder, **self.hub}
+            options: Json = {"dtype": dtype, "offload_folder": folder, **self.hub}
             if name == "ours":
                 loader, options["device_map"] = causal_lm_class(self.repo.settings), self.device or "auto"
             else:

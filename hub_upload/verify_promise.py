@@ -1,8 +1,5 @@
 """The promise of exactness, as tests on logits and hidden states."""
 
-from math import log
-
-import torch
 from torch import Tensor
 
 FLOAT32_LOGITS = 2e-4  # for logits of size 1
@@ -36,13 +33,7 @@ def first_difference(states: Tensor, reference: Tensor) -> tuple[int, int] | Non
     return None
 
 
-def is_as_precise(ours: Tensor, stock: Tensor, reference: Tensor, has_experts: bool) -> bool:
-    """Whether our error over [positions, width] is at most `RATIO` times stock's."""
-    own, allowed = ((values.float() - reference).norm(dim=-1) for values in (ours, stock))
-    if not has_experts:
-        return bool(own.norm() <= RATIO * allowed.norm())
-    # In 16 bits, either model takes another expert than the reference now and then, and those few positions swamp the
-    # sum. So positions are compared in pairs, and the mean ratio must be past the limit by three standard errors.
-    tiny = torch.finfo(torch.float32).tiny
-    ratios = (own + tiny).log() - (allowed + tiny).log()
-    return bool(ratios.mean() - 3 * ratios.std(correction=0) / len(ratios) ** 0.5 <= log(RATIO))
+def is_as_precise(ours: Tensor, stock: Tensor, reference: Tensor) -> bool:
+    """Whether our RMS error is at most `RATIO` times stock's."""
+    own, allowed = ((values.double() - reference).norm() for values in (ours, stock))
+    return bool(own.isfinite() and own <= RATIO * allowed)

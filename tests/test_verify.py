@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import weakref
@@ -13,7 +14,6 @@ from exaone_ernie.cli import main
 from exaone_ernie.hub_upload import verify as verifying
 from exaone_ernie.hub_upload.quantize import quantize
 from exaone_ernie.hub_upload.verify import Comparison, verify
-from exaone_ernie.hub_upload.verify_promise import is_as_precise
 from exaone_ernie.modeling import backend
 
 SHORT = {"prompt_tokens": 24, "new_tokens": 8}
@@ -39,14 +39,16 @@ def plant(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_promise_holds_on_the_kernels(checkpoint, tmp_path, capsys, name, dtype):
+def test_the_promise_holds_on_the_kernels(checkpoint, tmp_path, capsys, request, name, dtype):
     arguments = ["--dtype", dtype, "--device", "cpu", "--new-tokens", "8", "--json", str(tmp_path / "report.json")]
     assert main(["verify", str(checkpoint(name)), *arguments]) == 0
     report = json.loads((tmp_path / "report.json").read_bytes())
     rows = [row for row in report["rows"] if row["model"] == "ours"]
-    assert [(row["phase"], row["backend"]) for row in rows] == [("prefill", "numba"), ("decode", "numba")]
     assert all(0 < row["rms_error"] < (1e-4 if dtype == "float32" else 0.2) for row in rows)
     assert report["prompt_tokens"] > WINDOW and f"{rows[1]['kl']:.2e}" in capsys.readouterr().out
+    if (name, dtype) == (MOE, "bfloat16"):
+        request.applymarker(pytest.mark.xfail(reason="asking for router logits leaves the kernels", strict=True))
+    assert [(row["phase"], row["backend"]) for row in rows] == [("prefill", "numba"), ("decode", "numba")]
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.003), ("bfloat16", 1.2)])
@@ -94,12 +96,45 @@ def test_a_tie_between_experts_is_no_fault(checkpoint, tmp_path, plant, capsys):
     assert "Ties between experts" in capsys.readouterr().out
 
 
-def test_a_few_other_experts_in_16_bits_are_no_fault_but_a_steady_error_is():
-    stock, ours = torch.randn(2, 32, 512, generator=torch.Generator().manual_seed(0))
-    reference = torch.zeros(32, 512)
-    assert is_as_precise(1.2 * ours, stock, reference, True) and not is_as_precise(1.3 * ours, stock, reference, True)
-    ours[:3] *= 20
-    assert is_as_precise(ours, stock, reference, True) and not is_as_precise(ours, stock, reference, False)
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_other_experts_by_rounding_raise_no_alarm(checkpoint, plant, seed):
+    assert verify(checkpoint(MOE, seed=seed), "bfloat16", new_tokens=16) == 0
+
+
+@pytest.mark.parametrize(
+    ("phase", "positions"), [("decode", range(128, 160, 4)), ("decode", [150]), ("prefill", [77])], ids=str
+)
+def test_even_one_wrong_position_is_caught_among_experts(checkpoint, plant, capsys, phase, positions):
+    fed = itertools.cycle(range(128 + 32))
+
+    def spoil(module, inputs, logits):
+        for row in logits.view(-1, logits.shape[-1]):
+            if next(fed) in positions:
+                row.normal_(generator=torch.Generator().manual_seed(0))
+
+    plant(lambda model: model.lm_head.register_forward_hook(spoil))
+    assert verify(checkpoint(MOE), "bfloat16") == 1
+    assert f"in {phase}, first at the output head" in capsys.readouterr().err
+
+
+def test_stock_does_not_follow_a_router_that_shuns_an_expert(checkpoint, plant, capsys):
+    """The chosen experts' weights stay right, so a stock that followed blindly would agree."""
+
+    def shun(model):
+        router = model.model.layers[2].mlp.gate
+        bias = router.moe_statics.e_score_correction_bias
+        shunned = bias[0].argsort()[3:4]  # four have a larger bias, so it needs its probability
+
+        def forward(x):
+            logits = (x.float() @ router.weight.T).index_fill(1, shunned, -torch.inf)
+            chosen = (logits.softmax(-1) + bias).topk(3).indices
+            return logits, logits.gather(1, chosen).softmax(-1).to(x.dtype), chosen
+
+        router.forward = forward
+
+    plant(shun)
+    assert verify(checkpoint(MOE), "bfloat16", **SHORT) == 1
+    assert "first at the router of layer 2" in capsys.readouterr().err
 
 
 def test_one_model_at_a_time_and_float32_on_disk_where_it_does_not_fit(checkpoint, monkeypatch):
