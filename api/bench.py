@@ -11,7 +11,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from . import measure
-from .modeling.checkpoint import Json
+from .configuration.configuration_common import Json
 from .subjects import is_shape, load_subject, stock_twin
 
 
@@ -26,7 +26,9 @@ class Subject(NamedTuple):
 
 def random_prompt(model: PreTrainedModel, batch: int, length: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, length), generator=generator).to(model.device)
+    return torch.randint(model.config.vocab_size, (batch, length), generator=generator).to(
+        model.device
+    )
 
 
 def _peak(is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens: int) -> int | None:
@@ -38,7 +40,9 @@ def _peak(is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens:
     return measure.peak_memory(model.device)
 
 
-def peak_in_own_process(is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens: int) -> int | None:
+def peak_in_own_process(
+    is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens: int
+) -> int | None:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_peak, is_stock, subject, batch, prompt, new_tokens).result()
 
@@ -56,17 +60,22 @@ def bench(
 ) -> None:
     if new_tokens < 2:
         raise ValueError("--new-tokens must be at least 2: the first token belongs to prefill")
-    place = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    place = torch.device(
+        device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    )
     subject = Subject(model, layers, getattr(torch, dtype), place)
     report = _speeds(load_subject(*subject), batch, prompt_tokens, new_tokens, rounds)
     if place.type == "cuda":
         torch.cuda.empty_cache()
     for name in ("ours", "stock"):
         if name in report:
-            report[name]["peak_bytes"] = peak_in_own_process(name == "stock", subject, batch, prompt_tokens, new_tokens)
+            report[name]["peak_bytes"] = peak_in_own_process(
+                name == "stock", subject, batch, prompt_tokens, new_tokens
+            )
     report = {
         "model": model, "random_weights": is_shape(model), "dtype": dtype, "batch": batch,
-        "prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "hardware": measure.describe(place),
+        "prompt_tokens": prompt_tokens, "new_tokens": new_tokens,
+        "hardware": measure.describe(place),
         "torch": torch.__version__, "transformers": transformers.__version__, **report,
     }  # fmt: skip
     print(json.dumps(report, indent=2) if as_json else table(report))
@@ -74,9 +83,18 @@ def bench(
 
 def _speeds(ours: PreTrainedModel, batch: int, prompt: int, new_tokens: int, rounds: int) -> Json:
     ids = random_prompt(ours, batch, prompt)
-    models = {name: model for name, model in (("ours", ours), ("stock", stock_twin(ours))) if model is not None}
-    trials: Json = {name: partial(measure.time_generate, m, ids, new_tokens) for name, m in models.items()}
-    probes = {"bandwidth": measure.bandwidth_probe(ours.device), "gemm": measure.gemm_probe(ours.device)}
+    models = {
+        name: model
+        for name, model in (("ours", ours), ("stock", stock_twin(ours)))
+        if model is not None
+    }
+    trials: Json = {
+        name: partial(measure.time_generate, m, ids, new_tokens) for name, m in models.items()
+    }
+    probes = {
+        "bandwidth": measure.bandwidth_probe(ours.device),
+        "gemm": measure.gemm_probe(ours.device),
+    }
     results: Json = measure.interleaved(trials | probes, rounds)
     limit = measure.Speed(
         results["gemm"] / measure.operations_per_token(ours, prompt),
@@ -86,15 +104,18 @@ def _speeds(ours: PreTrainedModel, batch: int, prompt: int, new_tokens: int, rou
         "layers": ours.config.num_hidden_layers,
         "backend": ours.last_backend._asdict(),
         **{name: results[name]._asdict() for name in models},
-        "limit": limit._asdict() | {"bytes_per_second": results["bandwidth"], "gemm_per_second": results["gemm"]},
+        "limit": limit._asdict()
+        | {"bytes_per_second": results["bandwidth"], "gemm_per_second": results["gemm"]},
     }
 
 
 def table(report: Json) -> str:
     ours, stock, limit = report["ours"], report.get("stock"), report["limit"]
     lines = [
-        "{model}, {layers} layers, {dtype}".format(**report) + ", random weights" * report["random_weights"],
-        "batch {batch}, {prompt_tokens} + {new_tokens} tokens; {hardware}; {backend[kernels]} kernels".format(**report),
+        "{model}, {layers} layers, {dtype}".format(**report)
+        + ", random weights" * report["random_weights"],
+        "batch {batch}, {prompt_tokens} + {new_tokens} tokens; ".format(**report)
+        + "{hardware}; {backend[kernels]} kernels".format(**report),
         "",
         f"{'':14}{'prefill tok/s':>15}{'decode tok/s':>15}{'peak MB':>10}",
     ]
@@ -104,13 +125,15 @@ def table(report: Json) -> str:
             lines.append(f"{name:14}{row['prefill']:15.1f}{row['decode']:15.1f}{peak}")
     if stock:
         lines.append(
-            f"{'ours / stock':14}" + "".join(f"{ours[key] / stock[key]:14.2f}x" for key in ("prefill", "decode"))
+            f"{'ours / stock':14}"
+            + "".join(f"{ours[key] / stock[key]:14.2f}x" for key in ("prefill", "decode"))
         )
     else:
         lines.append("stock cannot run these weights as they are stored")
     lines += [
         "",
-        f"The limits are torch's GEMM ({limit['gemm_per_second'] / 1e9:.0f} GFLOP/s, in float32 on a CPU) "
+        f"The limits are torch's GEMM ({limit['gemm_per_second'] / 1e9:.0f} GFLOP/s, "
+        "in float32 on a CPU) "
         f"and reading each weight once a step ({limit['bytes_per_second'] / 1e9:.0f} GB/s).",
     ]
     return "\n".join(lines)

@@ -21,15 +21,19 @@ from transformers import (
 )
 
 from . import from_pretrained
+from .configuration.configuration_common import Json
 from .hub_upload.adapters import base_of
 from .hub_upload.companions import VOCABULARIES
 from .hub_upload.families import parse_config
-from .modeling.checkpoint import Checkpoint, Json
-from .modeling.compat import CACHE
+from .modeling.checkpoint.files import Checkpoint
+from .modeling.private import CACHE
 
 
 class Interrupt(StoppingCriteria):
-    """Turns Ctrl-C into a stop between two tokens, which leaves the cache whole. A second Ctrl-C does not wait."""
+    """Turns Ctrl-C into a stop between two tokens, which leaves the cache whole.
+
+    A second Ctrl-C does not wait.
+    """
 
     pressed = False
 
@@ -54,7 +58,10 @@ class Interrupt(StoppingCriteria):
 
 
 class Answer(TextStreamer):
-    """Prints whole characters as they come. Only the end marks are dropped: a template may look for `</think>`."""
+    """Prints whole characters as they come.
+
+    Only the end marks are dropped: a template may look for `</think>`.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
@@ -65,7 +72,8 @@ class Answer(TextStreamer):
             super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        text = text.rstrip("\ufffd") if stream_end else text  # an answer can be cut in the middle of a character
+        # An answer can be cut in the middle of a character.
+        text = text.rstrip("\ufffd") if stream_end else text
         self.text += text
         super().on_finalized_text(text, stream_end)
 
@@ -92,14 +100,27 @@ class Conversation:
         prompt = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False, **self.template_options
         )
-        defaults, limit = self.model.generation_config, self.model.config.max_position_embeddings
+        defaults, limit = self.model.generation_config, self.model.config.context_limit
         if len(prompt) >= limit:
-            raise ValueError(f"a conversation of {len(prompt)} tokens leaves no room in the context limit of {limit}")
+            raise ValueError(
+                f"a conversation of {len(prompt)} tokens leaves no "
+                f"room in the context limit of {limit}"
+            )
         longest = self.generation.get("max_new_tokens") or defaults.max_new_tokens or limit
-        ends = self.tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
-        options = self.generation | {"max_new_tokens": min(longest, limit - len(prompt)), "eos_token_id": ends}
-        answer, interrupt = Answer(self.tokenizer, ends if isinstance(ends, list) else [ends]), Interrupt()
-        ids = torch.tensor([prompt], device="cpu" if self.model.device.type == "meta" else self.model.device)
+        ends = (
+            self.tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
+        )
+        options = self.generation | {
+            "max_new_tokens": min(longest, limit - len(prompt)),
+            "eos_token_id": ends,
+        }
+        answer, interrupt = (
+            Answer(self.tokenizer, ends if isinstance(ends, list) else [ends]),
+            Interrupt(),
+        )
+        ids = torch.tensor(
+            [prompt], device="cpu" if self.model.device.type == "meta" else self.model.device
+        )
         self.rewind_to(prompt)
         try:
             with interrupt.listening():
@@ -109,7 +130,8 @@ class Conversation:
                     streamer=answer,
                     stopping_criteria=[interrupt],
                     use_cache=True,
-                    cache_implementation=None,  # a checkpoint's own choice cannot be combined with a given cache
+                    # A checkpoint's own choice cannot be combined with a given cache.
+                    cache_implementation=None,
                     return_dict_in_generate=False,
                     **{CACHE: self.cache},
                     **options,
@@ -121,12 +143,16 @@ class Conversation:
         return answer.text
 
     def rewind_to(self, prompt: list[int]) -> None:
-        """Keep the part of the cache that `prompt` starts with. Templates rewrite past turns, dropping thoughts."""
+        """Keep the part of the cache that `prompt` starts with.
+
+        Templates rewrite past turns, dropping thoughts.
+        """
         cached, self.cached = self.cached, []  # unknown until this turn has ended well
         pairs = list(zip(cached, prompt[:-1]))
         shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(pairs))
         if shared:
-            with suppress(ValueError, RuntimeError):  # sliding layers may have let go of the keys before that point
+            # Sliding layers may have let go of the keys before that point.
+            with suppress(ValueError, RuntimeError):
                 if shared < len(cached):
                     self.cache.crop(shared - len(cached))
                 return
@@ -159,7 +185,9 @@ def chat(
         revision = checkpoint.revision  # the commit that the tokenizer came from
     loaded = from_pretrained(model, revision=revision, dtype=dtype, device_map=device or "auto")
     options = {"do_sample": False} if greedy else {}
-    conversation = Conversation(loaded, tokenizer, system, thinking, max_new_tokens=max_new_tokens, **options)
+    conversation = Conversation(
+        loaded, tokenizer, system, thinking, max_new_tokens=max_new_tokens, **options
+    )
     if piped:
         conversation.ask(piped)
     else:
@@ -173,14 +201,18 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     owner = next(filter(has_tokenizer, (checkpoint, base)), None)  # an adapter may use its base's
     if owner is None:
         raise ValueError(f"{checkpoint.source} has no tokenizer")
-    tokenizer = AutoTokenizer.from_pretrained(owner.source, config=config, trust_remote_code=False, **owner.pinned)
+    tokenizer = AutoTokenizer.from_pretrained(
+        owner.source, config=config, trust_remote_code=False, **owner.pinned
+    )
     if not tokenizer.chat_template:
         raise ValueError(f"{checkpoint.source} has no chat template")
     return tokenizer
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any(map(checkpoint.at_hand, VOCABULARIES)) or any(map(checkpoint.fetch, sorted(VOCABULARIES)))
+    return any(map(checkpoint.at_hand, VOCABULARIES)) or any(
+        map(checkpoint.fetch, sorted(VOCABULARIES))
+    )
 
 
 def converse(conversation: Conversation) -> None:

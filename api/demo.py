@@ -1,4 +1,5 @@
-"""`exaone-ernie demo`: build a repo, load it as remote code, stream an answer, and time it beside stock."""
+"""`exaone-ernie demo`: build a repo, load it as remote code, stream an answer, and time it beside
+stock."""
 
 import tempfile
 from pathlib import Path
@@ -18,7 +19,9 @@ DEFAULT = "baidu/ERNIE-4.5-0.3B-PT"
 def demo(model: str | None, stand_in: bool, prompt: str, max_new_tokens: int) -> None:
     if model and stand_in:
         raise ValueError("give either MODEL or --stand-in")
-    with tempfile.TemporaryDirectory(prefix="exaone-ernie-", ignore_cleanup_errors=True) as temporary:
+    with tempfile.TemporaryDirectory(
+        prefix="exaone-ernie-", ignore_cleanup_errors=True
+    ) as temporary:
         repo = Path(temporary, "demo")
         if not stand_in:
             try:
@@ -28,7 +31,10 @@ def demo(model: str | None, stand_in: bool, prompt: str, max_new_tokens: int) ->
                     raise
                 print(f"The Hub did not provide {DEFAULT} ({one_line(error)})")
         if not repo.exists():
-            print(f"Using a stand-in: {SOURCE}, rewritten as an ERNIE 4.5 MoE. Its answers are not ERNIE's.")
+            print(
+                f"Using a stand-in: {SOURCE}, rewritten as an ERNIE 4.5 MoE. "
+                "Its answers are not ERNIE's."
+            )
             build(write_stand_in(Path(temporary, "stand-in")), repo)
         _compare(repo, prompt, max_new_tokens)
 
@@ -41,17 +47,26 @@ def _compare(repo: Path, prompt: str, new_tokens: int) -> None:
         if tokenizer.chat_template
         else prompt
     )
-    ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")["input_ids"]
+    ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")[
+        "input_ids"
+    ]
 
     def speed(is_ours: bool) -> tuple[float, str]:
         """One model in memory at a time."""
-        model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=is_ours, device_map="auto")
+        model = AutoModelForCausalLM.from_pretrained(
+            repo, trust_remote_code=is_ours, device_map="auto"
+        )
         if is_ours:
-            print(f"Loaded {type(model).__name__} as remote code. Warming up; the first run compiles kernels.")
+            print(
+                f"Loaded {type(model).__name__} as remote code. Warming up; "
+                "the first run compiles kernels."
+            )
         inputs, end = ids.to(model.device), model.generation_config.eos_token_id
         time_generate(model, inputs, 3)
         print(f"\n> {prompt}" if is_ours else "\nTiming stock transformers on the same prompt.")
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if is_ours else None
+        streamer = (
+            TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if is_ours else None
+        )
         result = time_generate(model, inputs, new_tokens, streamer, eos_token_id=end)
         return result.decode, model.last_backend.kernels if is_ours else "torch"
 

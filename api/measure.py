@@ -44,19 +44,38 @@ class Clock:
 
 
 def time_generate(
-    model: PreTrainedModel, input_ids: Tensor, new_tokens: int, streamer: BaseStreamer | None = None, **options: object
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    new_tokens: int,
+    streamer: BaseStreamer | None = None,
+    **options: object,
 ) -> Speed:
-    """Prefill is the time to the first token. Generation runs to `new_tokens` unless `eos_token_id` is given."""
+    """Prefill is the time to the first token.
+
+    Generation runs to `new_tokens` unless `eos_token_id` is given.
+    """
     clock, start = Clock(streamer), time.perf_counter()
-    defaults = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": new_tokens}
-    model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=clock, **defaults | options)
+    defaults = {
+        "do_sample": False,
+        "eos_token_id": None,
+        "pad_token_id": 0,
+        "max_new_tokens": new_tokens,
+    }
+    model.generate(
+        input_ids, attention_mask=torch.ones_like(input_ids), streamer=clock, **defaults | options
+    )
     _, first, *later = clock.times
     decode = len(input_ids) * len(later) / (later[-1] - first) if later else float("nan")
     return Speed(input_ids.numel() / (first - start), decode)
 
 
-def interleaved(trials: Mapping[K, Callable[[], Result]], rounds: int, warm_up: bool = True) -> dict[K, Result]:
-    """The median of each trial's results, field by field. Taking turns spreads the machine's moods over all."""
+def interleaved(
+    trials: Mapping[K, Callable[[], Result]], rounds: int, warm_up: bool = True
+) -> dict[K, Result]:
+    """The median of each trial's results, field by field.
+
+    Taking turns spreads the machine's moods over all.
+    """
     for trial in trials.values() if warm_up else ():
         trial()
     results = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
@@ -100,13 +119,19 @@ def _active(model: PreTrainedModel, measure: Callable[[Tensor], int]) -> float:
 
 
 def bytes_per_token(model: PreTrainedModel) -> float:
-    return _active(model, lambda weight: weight.nbytes) + sum(weight.nbytes for weight in model.lm_head.parameters())
+    return _active(model, lambda weight: weight.nbytes) + sum(
+        weight.nbytes for weight in model.lm_head.parameters()
+    )
 
 
 def operations_per_token(model: PreTrainedModel, prompt: int) -> float:
     """In prefill: the layers' matrices, and causal attention."""
     config = model.config
-    bits = {id(module.weight_packed): module.bits for module in model.modules() if hasattr(module, "weight_packed")}
+    bits = {
+        id(module.weight_packed): module.bits
+        for module in model.modules()
+        if hasattr(module, "weight_packed")
+    }
     keys = sum(min(prompt / 2, window or prompt) for window in config.windows)
     weights = _active(model, lambda weight: weight.numel() * (32 // bits.get(id(weight), 32)))
     return 2 * weights + 4 * keys * config.num_attention_heads * config.head_size
@@ -131,4 +156,5 @@ def describe(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type
-    return f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {torch.get_num_threads()} threads"
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads"

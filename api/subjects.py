@@ -14,7 +14,9 @@ def is_shape(model: str) -> bool:
     return model in SHAPES and not Path(model).exists()
 
 
-def load_subject(model: str, layers: int | None, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def load_subject(
+    model: str, layers: int | None, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
     """A checkpoint, or a published shape with weights drawn on the device."""
     if not is_shape(model):
         depth = {} if layers is None else {"num_hidden_layers": layers}
@@ -26,16 +28,21 @@ def load_subject(model: str, layers: int | None, dtype: torch.dtype, device: tor
     rope = subject.model.rotary_emb
     rope.inv_freq.copy_(rope.frequencies()[0])
     for name, tensor in random_tensors(settings, device=str(device)):
-        owner = ".".join(name.split(".")[:3]) if name.startswith("model.layers.") else ""  # a shorter walk
-        subject.get_submodule(owner).load_state_dict({name.removeprefix(owner).lstrip("."): tensor}, strict=False)
+        # A shorter walk.
+        owner = ".".join(name.split(".")[:3]) if name.startswith("model.layers.") else ""
+        subject.get_submodule(owner).load_state_dict(
+            {name.removeprefix(owner).lstrip("."): tensor}, strict=False
+        )
     return subject
 
 
 def stock_twin(model: PreTrainedModel, **options: object) -> PreTrainedModel | None:
-    """transformers' own class over the very same tensors; None if it cannot use them as they lie."""
+    """transformers' own class over the same tensors; None if it cannot use them as they lie."""
     settings = {key: value for key, value in model.config.to_dict().items() if key != "auto_map"}
     with torch.device("meta"):
-        twin = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=model.dtype, **options)
+        twin = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**settings), dtype=model.dtype, **options
+        )
     if twin.load_state_dict(model.state_dict(), strict=False, assign=True).missing_keys:
         return None
     twin.model.rotary_emb = type(twin.model.rotary_emb)(twin.config).to(model.device)

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import CPU, SHAPES, Results, checkpoint, parser
-from llama_peer import Llama, quantize_gguf, write_gguf
 
 import exaone_ernie
+from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie import measure
 from exaone_ernie.bench import random_prompt
-from exaone_ernie.modeling.compat import CACHE
+from exaone_ernie.modeling.private import CACHE
 from exaone_ernie.subjects import stock_twin
+from llama_peer import Llama, quantize_gguf, write_gguf
 
 SHORT, LONG = 16, 4096
 TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0}

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import RESULTS, Results
 
+from common import RESULTS, Results
 from exaone_ernie import measure
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.subjects import load_subject, stock_twin

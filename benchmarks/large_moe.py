@@ -13,13 +13,13 @@ from typing import Any
 
 import psutil
 import torch
-from common import CPU, Results, checkpoint, parser
-from workloads import drafting
 
 import exaone_ernie
+from common import CPU, Results, checkpoint, parser
 from exaone_ernie import measure
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.hub_upload.quantize import quantize
+from workloads import drafting
 
 NAME, PROMPT, WARM_UP, TOKENS, BLOCK = "ERNIE-4.5-21B-A3B-PT", 16, 24, 48, 8 << 20
 

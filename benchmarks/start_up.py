@@ -6,9 +6,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from common import CPU, SHAPES, Results, checkpoint, parser
 from transformers import AutoModelForCausalLM
 
+from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.hub_upload.build import build
 from exaone_ernie.measure import peak_memory, seconds, time_generate

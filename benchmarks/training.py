@@ -6,9 +6,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from common import CPU, SHAPES, Results, checkpoint, parser
-
 import exaone_ernie
+from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.measure import interleaved, peak_memory, seconds
 from exaone_ernie.subjects import stock_twin

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import CPU, SHAPES, Results, checkpoint, parser
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StoppingCriteria
 
 import exaone_ernie
+from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.measure import interleaved, peak_memory, seconds, time_generate
 from exaone_ernie.subjects import stock_twin

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from transformers.utils import is_peft_available
 
-from ..configuration.configuration_common import read_json
-from ..modeling.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, Json
+from ..configuration.configuration_common import Json, read_json
+from ..modeling.checkpoint.files import ADAPTER_CONFIG, CONFIG, Checkpoint
 from .companions import check_link
 from .source import Source
 
@@ -22,7 +22,9 @@ def adapter_settings(checkpoint: Checkpoint) -> Json | None:
 def require_peft(checkpoint: Checkpoint) -> None:
     """Without it, transformers passes over an adapter in silence."""
     if not is_peft_available():
-        raise ImportError(f"{checkpoint.source} holds an adapter ({ADAPTER_CONFIG}); run `pip install peft`")
+        raise ImportError(
+            f"{checkpoint.source} holds an adapter ({ADAPTER_CONFIG}); run `pip install peft`"
+        )
 
 
 def base_of(checkpoint: Checkpoint) -> Checkpoint:

@@ -9,7 +9,8 @@ from typing import Unpack
 
 from tqdm.auto import tqdm
 
-from ..modeling.checkpoint import HubOptions
+from ..modeling.checkpoint.files import HubOptions
+from ..modeling.hf.saving import write_files
 from .hub_errors import retrying
 from .repo import Repo
 from .source import Source
@@ -41,16 +42,14 @@ def copy_files(origins: dict[str, Source], folder: Path) -> None:
             path.open("rb") as source,
             (folder / name).open("wb") as target,
             tqdm.wrapattr(
-                target, "write", size, desc=name, disable=size < 1 << 24 and "safetensors" not in name
+                target,
+                "write",
+                size,
+                desc=name,
+                disable=size < 1 << 24 and "safetensors" not in name,
             ) as counted,
         ):
             shutil.copyfileobj(source, counted, 1 << 24)
-
-
-def write_files(files: dict[str, str], folder: Path) -> None:
-    for name, text in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def build(

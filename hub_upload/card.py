@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Template
 
-from ..modeling.checkpoint import Json
+from ..configuration.configuration_common import Json
+from ..configuration.version import __version__
+from ..modeling.bundle import PARTS, code_files, file_name
 from .card_metadata import as_yaml, head_of, metadata
 from .card_text import Card, fingerprint, paragraphs
 from .companions import read_text
@@ -46,12 +48,15 @@ def card_files(repo: "Repo", names: list[str], report: Json | None) -> dict[str,
 
 def generated(repo: "Repo", data: Json, report: Json | None, has_source_card: bool) -> str:
     template = Template((files(__package__) / "card.md").read_text(encoding="utf-8"))
+    code = code_files(repo.config)
     return template.render(
         data=data,
         plain=plain,
         family=FAMILY_NAMES[repo.config.model_type],
         packages=_packages(repo),
         snippet=snippet(repo),
+        version=__version__,
+        code={file_name(name): part for name, part in PARTS.items() if file_name(name) in code},
         architecture=_architecture(repo),
         report=report,
         licence_file=repo.companions.licence_file,
@@ -82,7 +87,8 @@ def snippet(repo: "Repo", revision: str | None = None) -> str:
     if head == "ForCausalLM" and repo.companions.has_default_template:
         lines += [
             'messages = [{"role": "user", "content": "Why is the sky blue?"}]',
-            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
+            'return_tensors="pt")',
         ]
     else:
         lines += ['inputs = tokenizer("The sky is blue because", return_tensors="pt")']
@@ -115,19 +121,27 @@ def _architecture(repo: "Repo") -> dict[str, str]:
     rows = {
         "Layers": f"{config.num_hidden_layers}",
         "Hidden size": f"{config.hidden_size:,}",
-        "Attention": f"{config.num_attention_heads} query heads and {config.num_key_value_heads} KV heads, "
+        "Attention": f"{config.num_attention_heads} query heads and "
+        f"{config.num_key_value_heads} KV heads, "
         f"of size {config.head_size}",
-        "Context": f"{config.max_position_embeddings:,} tokens",
+        "Context": f"{config.context_limit:,} tokens",
         "Vocabulary": f"{config.vocab_size:,} tokens",
     }
     if windows := list(filter(None, config.windows)):
         rows["Sliding window"] = f"{windows[0]:,} tokens, in {len(windows)} of the layers"
     if hasattr(config, "moe_k"):
-        rows["Experts"] = f"{config.moe_k} chosen of {config.moe_num_experts}, {config.moe_num_shared_experts} shared"
+        rows["Experts"] = (
+            f"{config.moe_k} chosen of {config.moe_num_experts}, "
+            f"{config.moe_num_shared_experts} shared"
+        )
     if scheme:
         groups = (scheme.get("config_groups") or {}).values()
         bits = sorted({(group.get("weights") or {}).get("num_bits", 0) for group in groups})
-        rows["Quantisation"] = ", ".join([str(scheme.get("quant_method")), *(f"{n}-bit weights" for n in bits if n)])
+        rows["Quantisation"] = ", ".join(
+            [str(scheme.get("quant_method")), *(f"{n}-bit weights" for n in bits if n)]
+        )
     else:
-        rows["Stored parameters"] = f"{sum(prod(tensor.shape) for tensor in repo.tensors.values()):,}"
+        rows["Stored parameters"] = (
+            f"{sum(prod(tensor.shape) for tensor in repo.tensors.values()):,}"
+        )
     return rows

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from ..modeling.checkpoint import Json
+from ..configuration.configuration_common import Json
 from .card_text import Card
 from .families import FAMILIES
 
@@ -86,12 +86,15 @@ def _set_by_user(card: Card, owner: str | None) -> Json:
     try:
         header = yaml.load(card.header, HeaderLoader)
     except yaml.YAMLError as error:
-        raise ValueError(f"the metadata of {owner}'s README.md is not valid YAML: {error}") from None
+        raise ValueError(
+            f"the metadata of {owner}'s README.md is not valid YAML: {error}"
+        ) from None
     data = {str(key): value for key, value in header.items()} if isinstance(header, dict) else {}
     for key in LISTS:
         values = data[key] if isinstance(data.get(key), list) else [data.get(key)]
         data[key] = [" ".join(str(value).split()) for value in values if value not in (None, "")]
-    data["base_model"] = list(filter(HUB_ID.fullmatch, data["base_model"]))  # trainers also put paths here
+    # Trainers also put paths here.
+    data["base_model"] = list(filter(HUB_ID.fullmatch, data["base_model"]))
     data["tags"] = [tag for tag in data["tags"] if tag not in (*FAMILIES, *OUR_TAGS)]
     derived = {"pipeline_tag": data.get("pipeline_tag") in TASKS.values()}
     if card.is_ours:
@@ -99,7 +102,11 @@ def _set_by_user(card: Card, owner: str | None) -> Json:
         derived |= dict.fromkeys(LICENCE_KEYS, is_default)
         derived["language"] = data["language"] in (EXAONE_LANGUAGES, ERNIE_LANGUAGES)
         derived["base_model_relation"] = data.get("base_model_relation") == "quantized"
-    return {key: value for key, value in data.items() if value not in (None, "", []) and not derived.get(key)}
+    return {
+        key: value
+        for key, value in data.items()
+        if value not in (None, "", []) and not derived.get(key)
+    }
 
 
 def _merged(there: Json, given: Json) -> Json:

@@ -14,7 +14,10 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from .card_unmarked import is_generated
 
-OPENING = "<!-- exaone-ernie renews the part below. Text that you add to this card is kept. Paragraphs: {} -->"
+OPENING = (
+    "<!-- exaone-ernie renews the part below. Text that you add to this card is kept. "
+    "Paragraphs: {} -->"
+)
 CLOSING = "<!-- exaone-ernie wrote: {} -->"
 # A code block is one paragraph, blank lines and all.
 PARAGRAPH = re.compile(r"(?:^```.*\n(?:.*\n)*?```.*\n|^[ \t]*\S.*\n)+", re.MULTILINE)
@@ -60,7 +63,9 @@ class Card:
             new = [part for part in paragraphs(more) if fingerprint(part) not in known]
             return _joined(text, more) if new == paragraphs(more) else _joined(text, *new)
 
-        return replace(self, above=extended(self.above, other.above), below=extended(self.below, other.below))
+        return replace(
+            self, above=extended(self.above, other.above), below=extended(self.below, other.below)
+        )
 
     def around(self, generated: str, files: Iterable[str]) -> str:
         """The whole card. `Card.parse(old).around(new, files)` changes nothing but our part."""

@@ -1,5 +1,6 @@
 """Recognises the generated paragraphs of version 0.1's cards, which list no fingerprints."""
 
+# ruff: noqa: E501
 import re
 
 # A name in capitals between angle brackets stands for what varied.
@@ -51,7 +52,9 @@ PARAGRAPHS = (
     "redistribution as long as the licence and notices stay and changes are marked.<TERMS>",
     "The model's code is from exaone-ernie, under Apache-2.0.",
 )
-PATTERNS = [re.sub("<([A-Z]+)>", lambda slot: SLOTS[slot[1]], re.escape(text)) for text in PARAGRAPHS]
+PATTERNS = [
+    re.sub("<([A-Z]+)>", lambda slot: SLOTS[slot[1]], re.escape(text)) for text in PARAGRAPHS
+]
 
 
 def is_generated(paragraph: str, header: str) -> bool:

@@ -1,4 +1,7 @@
-"""Which files go with the weights. A training folder also holds optimiser state, pickles and credentials."""
+"""Which files go with the weights.
+
+A training folder also holds optimiser state, pickles and credentials.
+"""
 
 import codecs
 import json
@@ -7,18 +10,21 @@ from dataclasses import dataclass, field
 
 from transformers import GenerationConfig
 
-from ..configuration.configuration_common import read_json
-from ..modeling.checkpoint import Checkpoint, Json
-from ..modeling.remote_code import SIBLING_IMPORT
+from ..configuration.configuration_common import Json, read_json
+from ..modeling.checkpoint.files import Checkpoint
 from .source import Source
 
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
 TEMPLATE = "chat_template.jinja"
+SIBLING_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|tokenizer\.model|merges\.txt"
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|"
+    r"vocab)\.json|tokenizer\.model|merges\.txt"
 )
-TEMPLATE_FILE = re.compile(r"chat_template\.(json|jinja)|additional_chat_templates/[^./][^/]*\.jinja")
+TEMPLATE_FILE = re.compile(
+    r"chat_template\.(json|jinja)|additional_chat_templates/[^./][^/]*\.jinja"
+)
 LICENCE_FILE = re.compile(r"LICEN[SC]E(\.txt|\.md)?", re.IGNORECASE)
 OTHER_FILE = re.compile(r"generation_config\.json|NOTICE(\.txt|\.md)?")
 CACHED_BLOB = re.compile(r".*/blobs/(\w+/)?[0-9a-f]{40,64}")
@@ -27,7 +33,8 @@ CACHED_BLOB = re.compile(r".*/blobs/(\w+/)?[0-9a-f]{40,64}")
 @dataclass
 class Companions:
     copied: dict[str, Source]  # each file, and where it comes from
-    written: dict[str, str] = field(default_factory=dict)  # those that stock could not use as they are
+    # Those that stock could not use as they are.
+    written: dict[str, str] = field(default_factory=dict)
     tokenizer_settings: Json = field(default_factory=dict)
 
     @classmethod
@@ -82,7 +89,11 @@ class Companions:
         stored = tokenizer_settings(origin)
         settings = self.tokenizer_settings = dict(stored)
         has_template = settings.get("chat_template") or TEMPLATE in self.names
-        if target and not has_template and (kept := tokenizer_settings(target).get("chat_template")):
+        if (
+            target
+            and not has_template
+            and (kept := tokenizer_settings(target).get("chat_template"))
+        ):
             settings["chat_template"] = kept
         if (code := tokenizer_code(origin)) is None:
             del settings["auto_map"]  # it would fail under trust_remote_code, which this repo needs
@@ -99,7 +110,8 @@ def _matching(source: Source, *rules: re.Pattern[str]) -> dict[str, Source]:
 
 
 def _staying(target: Source, source: Source) -> dict[str, Source]:
-    """The target's files, but for those that would mix with the source's tokenizer or hide its template."""
+    """The target's files, but for those that would mix with the source's tokenizer or hide its
+    template."""
     rules = [LICENCE_FILE, OTHER_FILE]
     if VOCABULARIES.isdisjoint(source.file_names()):
         rules.append(TOKENIZER_FILE)
@@ -120,7 +132,10 @@ def check_link(source: Checkpoint, name: str) -> None:
     if source.folder and (path := source.folder / name).is_symlink():
         target = path.resolve()
         if target.name != path.name and not CACHED_BLOB.fullmatch(target.as_posix()):
-            raise ValueError(f"{path} is a link to another file, {target}; if that is meant, put a copy in its place")
+            raise ValueError(
+                f"{path} is a link to another file, {target}; if that is meant, "
+                "put a copy in its place"
+            )
 
 
 def decoded(content: bytes, name: str) -> str:
@@ -151,7 +166,8 @@ def tokenizer_code(source: Source) -> list[str] | None:
     """The files that the tokenizer's `auto_map` needs from this source; None if it lacks one."""
     auto_map = tokenizer_settings(source).get("auto_map") or {}
     classes = (auto_map.get("AutoTokenizer") or ()) if isinstance(auto_map, dict) else auto_map
-    modules = [name.partition(".")[0] for name in classes if name and "--" not in name]  # "--" names another repo
+    # "--" names another repo.
+    modules = [name.partition(".")[0] for name in classes if name and "--" not in name]
     for module in modules:
         text = read_text(source, f"{module}.py") if module.isidentifier() else None
         if text is None:

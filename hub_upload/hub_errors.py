@@ -41,7 +41,8 @@ def is_disconnection(error: BaseException) -> bool:
 
 
 def is_error_page(error: BaseException) -> bool:
-    """In places the client parses an answer before it looks at the status, so a gateway's HTML ends there."""
+    """In places the client parses an answer before it looks at the status, so a gateway's HTML ends
+    there."""
     return isinstance(error, JSONDecodeError) and error.doc.lstrip()[:1] in ("<", "")
 
 
@@ -62,7 +63,7 @@ def asked_pause(error: BaseException) -> int | None:
 
 
 def retrying(attempt: Callable[[], T]) -> T:
-    """The client retries its transfers by itself, but not its listings, repo creation or commits."""
+    """The client retries its transfers, but not its listings, repo creation or commits."""
     for pause in PAUSES:
         try:
             return attempt()
@@ -86,7 +87,11 @@ def _hub_cause(error: BaseException) -> str | None:
         return "the Hub failed (it answered with an error page)"
     refusal = next((link for link in chain(error) if isinstance(link, HfHubHTTPError)), None)
     if refusal is None:
-        return f"the Hub is out of reach ({list(chain(error))[-1]})" if is_disconnection(error) else None
+        return (
+            f"the Hub is out of reach ({list(chain(error))[-1]})"
+            if is_disconnection(error)
+            else None
+        )
     status, path = refusal.response.status_code, refusal.response.url.path
     repo = "/".join(path.removeprefix("/api/models").split("/")[1:3]).removesuffix("/resolve")
     said = f"{status} at {path}" + (f": {refusal.server_message}" if refusal.server_message else "")
@@ -95,13 +100,19 @@ def _hub_cause(error: BaseException) -> str | None:
     if isinstance(refusal, RevisionNotFoundError):
         return f"{repo} has no such revision ({said})"
     if isinstance(refusal, RepositoryNotFoundError):
-        return f"{repo} is neither a folder nor a Hub repo that you can see; if it is private, run `hf auth login`"
+        return (
+            f"{repo} is neither a folder nor a Hub repo that you can see; if it is private, "
+            "run `hf auth login`"
+        )
     if status == 401:
         return f"the Hub rejected the token; run `hf auth login` ({said})"
     if status == 403:
         return f"no permission: check that your account and token have this access ({said})"
     if status == 412:
-        return "the branch moved during the push, so nothing was committed; look at the new commit and push again"
+        return (
+            "the branch moved during the push, so nothing was committed; "
+            "look at the new commit and push again"
+        )
     if status == 429:
         return f"the Hub's rate limit was reached ({said})"
     return f"the Hub {'failed' if status >= 500 else 'refused the request'} ({said})"

@@ -5,9 +5,10 @@ from contextlib import suppress
 from transformers import PreTrainedConfig
 from transformers.quantizers import AutoQuantizationConfig
 
-from ..modeling.checkpoint import WEIGHTS, Checkpoint, Json, Stored
-from ..modeling.checkpoint_checks import Contents, check_tensors
-from ..modeling.checkpoint_packing import as_scheme, check_readable, is_quantised
+from ..configuration.configuration_common import Json
+from ..modeling.checkpoint.contents import Contents, check_tensors
+from ..modeling.checkpoint.files import WEIGHTS, Checkpoint, Stored
+from ..modeling.checkpoint.packing import as_scheme, check_readable, is_quantised
 from .families import parse_config
 from .hub_errors import is_transient, response_of
 from .source import Source
@@ -57,14 +58,18 @@ def _check_load(source: Source, arguments: Json) -> None:
 def check_weights(config: PreTrainedConfig, tensors: dict[str, Stored]) -> Contents:
     """For a new repo, which nobody loads before it is published."""
     if getattr(config, "quantization", None) or any(".switch_mlp." in name for name in tensors):
-        raise ValueError("the checkpoint is in MLX's format; use the one that it was converted from")
+        raise ValueError(
+            "the checkpoint is in MLX's format; use the one that it was converted from"
+        )
     contents = check_tensors(config, tensors)
     scheme = getattr(config, "quantization_config", None)
     if scheme and not contents.packed:
         try:
             _check_scheme(scheme, tensors)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ValueError(f"config.json: `quantization_config` cannot be loaded: {error}") from None
+            raise ValueError(
+                f"config.json: `quantization_config` cannot be loaded: {error}"
+            ) from None
     return contents
 
 

@@ -18,7 +18,7 @@ from huggingface_hub.errors import FileDuplicationError, HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 from tqdm.auto import tqdm
 
-from ..modeling.checkpoint import HubOptions
+from ..modeling.checkpoint.files import HubOptions
 from .card import CARD, snippet
 from .card_metadata import HUB_ID
 from .hub_errors import is_disconnection, is_transient, one_line, response_of, retrying
@@ -42,7 +42,9 @@ def push(
     if not HUB_ID.fullmatch(repo_id):
         raise ValueError(f"the repo to publish must be named as owner/name, not {repo_id!r}")
     if not (dry_run or hub.get("token") or get_token()):
-        raise PermissionError("there is no Hub token: run `hf auth login`, or set HF_TOKEN to one that can write")
+        raise PermissionError(
+            "there is no Hub token: run `hf auth login`, or set HF_TOKEN to one that can write"
+        )
 
     def prepare() -> Repo:
         repo = Repo.of(source, **hub)
@@ -59,7 +61,10 @@ def push(
     commit, url = retrying(job.run)
     # The Hub drops, without an error, any file that the repo's .gitignore names.
     if absent := retrying(lambda: job.plan.to_send(listed(api, repo_id, commit).remote_files)):
-        raise RuntimeError(f"commit {commit} lacks {absent[0]}; if the repo's .gitignore names it, remove that line")
+        raise RuntimeError(
+            f"commit {commit} lacks {absent[0]}; if the repo's .gitignore names it, "
+            "remove that line"
+        )
     print(f"{url}\n\n{snippet(job.plan.repo, commit)}")
     return commit
 
@@ -67,7 +72,9 @@ def push(
 def check_name(repo: Repo, repo_id: str) -> None:
     owner, name = repo_id.split("/")
     if repo.config.model_type == "exaone4" and not name.startswith("EXAONE"):
-        raise ValueError(f'EXAONE\'s licence wants the name to begin with "EXAONE", as in {owner}/EXAONE-{name}')
+        raise ValueError(
+            f'EXAONE\'s licence wants the name to begin with "EXAONE", as in {owner}/EXAONE-{name}'
+        )
 
 
 def check_card(api: HfApi, card: str) -> None:
@@ -100,9 +107,15 @@ class Push:
         plan = self.plan = Plan.of(self.api, self.repo, self.repo_id)
         plan.repo.warn_of_gaps()
         sent, deleted = plan.to_send(plan.there), plan.to_delete()
-        lost = [name for name in sent + deleted if name in plan.there and name.endswith((".safetensors", ".bin"))]
+        lost = [
+            name
+            for name in sent + deleted
+            if name in plan.there and name.endswith((".safetensors", ".bin"))
+        ]
         if lost and not self.force:
-            raise FileExistsError(f"{self.repo_id} holds different weights ({lost[0]}); pass --force to replace them")
+            raise FileExistsError(
+                f"{self.repo_id} holds different weights ({lost[0]}); pass --force to replace them"
+            )
         if CARD in sent:
             check_card(self.api, plan.written[CARD].decode())
         if self.public and plan.parent and plan.is_private:
@@ -120,10 +133,17 @@ class Push:
         for name in deleted:
             print(f"delete  {name}")
         place = "a pull request" if self.create_pr else "one commit"
-        print(f"Dry run: this would be {place}." if sent or deleted else "Dry run: nothing would change.")
+        print(
+            f"Dry run: this would be {place}."
+            if sent or deleted
+            else "Dry run: nothing would change."
+        )
 
     def run(self) -> tuple[str, str]:
-        """The commit and its URL. Each try looks anew, since a commit may land and its answer be lost."""
+        """The commit and its URL.
+
+        Each try looks anew, since a commit may land and its answer be lost.
+        """
         sent, deleted = self.look()
         parent, url = self.plan.parent, f"{self.api.endpoint}/{self.repo_id}"
         if parent and not sent and not deleted:
@@ -138,7 +158,9 @@ class Push:
             info = self.commit(sent, deleted, parent)
         except (FileDuplicationError, HfHubHTTPError) as error:
             response = response_of(error)
-            if is_transient(error) or (response is not None and not response.url.path.endswith("/duplicate")):
+            if is_transient(error) or (
+                response is not None and not response.url.path.endswith("/duplicate")
+            ):
                 raise
             say("The Hub will not copy these weights, so they are downloaded and uploaded")
             self.copies_on_server = False
@@ -160,7 +182,9 @@ class Push:
         path, commit = origin.prefix + name, origin.revision
         if origin.source == self.repo_id:
             return CommitOperationCopy(path, name, commit)
-        return CommitOperationCopy(path, name, commit, src_repo_id=origin.source, src_repo_type="model")
+        return CommitOperationCopy(
+            path, name, commit, src_repo_id=origin.source, src_repo_type="model"
+        )
 
     def commit(self, sent: list[str], deleted: list[str], parent: str | None) -> CommitInfo:
         deletions = [CommitOperationDelete(name, is_folder=False) for name in deleted]
@@ -170,14 +194,18 @@ class Push:
                 self.repo_id,
                 [*additions, *deletions],
                 commit_message="Publish with exaone-ernie",
-                parent_commit=parent and parent[:40],  # older clients take a SHA-256 id only shortened
+                # Older clients take a SHA-256 id only shortened.
+                parent_commit=parent and parent[:40],
                 create_pr=self.create_pr,
             )
         except Exception as error:
             response = response_of(error)
             is_lost = is_disconnection(error) if response is None else response.status_code >= 500
-            if self.create_pr and is_lost:  # main does not show whether it landed, so a retry could open a second
-                raise RuntimeError(f"{one_line(error)}; check whether the pull request exists, then rerun") from None
+            # Main does not show whether it landed, so a retry could open a second.
+            if self.create_pr and is_lost:
+                raise RuntimeError(
+                    f"{one_line(error)}; check whether the pull request exists, then rerun"
+                ) from None
             raise
 
 

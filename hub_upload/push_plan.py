@@ -17,7 +17,9 @@ from .source import Source, xet_hash_of
 
 WEIGHT_FILE = re.compile(r"(pytorch_|adapter_)?model([-.][^/]*)?\.(safetensors|bin)")
 # Left in place, these would lead transformers to other weights than the source's.
-STEERING_FILE = re.compile(r"(pytorch_)?model\.(safetensors|bin)\.index[^/]*\.json|adapter_config\.json")
+STEERING_FILE = re.compile(
+    r"(pytorch_)?model\.(safetensors|bin)\.index[^/]*\.json|adapter_config\.json"
+)
 
 
 def listed(api: HfApi, repo_id: str, commit: str | None) -> Source:
@@ -44,8 +46,12 @@ class Plan:
             raise
         except RepositoryNotFoundError:
             info = None
-        repo = replace(repo, repo_id=repo_id, target=listed(api, repo_id, info.sha) if info else None)
-        written = {name: text.encode() for name, text in (repo.written_files() | repo.index_file()).items()}
+        repo = replace(
+            repo, repo_id=repo_id, target=listed(api, repo_id, info.sha) if info else None
+        )
+        written = {
+            name: text.encode() for name, text in (repo.written_files() | repo.index_file()).items()
+        }
         parent, is_private = (info.sha, bool(info.private)) if info else (None, True)
         return cls(repo, written, repo.copied_files(), parent, is_private)
 
@@ -66,7 +72,11 @@ class Plan:
         stale = {name for name in card.files if name.endswith(".py") or name == REPORT}
         rules = WEIGHT_FILE, STEERING_FILE, TOKENIZER_FILE, TEMPLATE_FILE
         unwanted = sorted(self.there.keys() - {*self.written, *self.copied})
-        return [name for name in unwanted if name in stale or any(rule.fullmatch(name) for rule in rules)]
+        return [
+            name
+            for name in unwanted
+            if name in stale or any(rule.fullmatch(name) for rule in rules)
+        ]
 
     def _is_same(self, name: str, there: RepoFile) -> bool:
         if self.size(name) != there.size:
@@ -76,10 +86,15 @@ class Plan:
             own = origin.sha256(name) if origin else hashlib.sha256(self.written[name]).hexdigest()
             return own == there.lfs.sha256
         if there.xet_hash:  # a Xet V2 repo knows no other hash of a large file
-            return (origin.xet_hash(name) if origin else _xet_hash(self.written[name])) == there.xet_hash
+            return (
+                origin.xet_hash(name) if origin else _xet_hash(self.written[name])
+            ) == there.xet_hash
         content = origin.path(name).read_bytes() if origin else self.written[name]
         algorithm = "sha256" if len(there.blob_id) == 64 else "sha1"  # git has both kinds of repo
-        return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest() == there.blob_id
+        return (
+            hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest()
+            == there.blob_id
+        )
 
 
 def _xet_hash(content: bytes) -> str:

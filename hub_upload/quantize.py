@@ -11,11 +11,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedConfig
 
-from ..modeling.checkpoint import ADAPTER_CONFIG, Json
-from ..modeling.checkpoint_checks import PREFIX
-from ..modeling.tensor_layout import backbone_shapes
+from ..configuration.configuration_common import Json
+from ..modeling.checkpoint.files import ADAPTER_CONFIG
+from ..modeling.checkpoint.layout import PREFIX, backbone_shapes
+from ..modeling.hf.saving import write_files
+from ..modeling.moe.layout import unstacked
 from .adapters import MERGE
-from .build import copy_files, new_folder, write_files
+from .build import copy_files, new_folder
 from .hub_errors import retrying
 from .repo import Repo
 from .rounding import rounded
@@ -25,8 +27,8 @@ SHARD_BYTES = 1 << 30
 # The group sizes that vLLM's kernels take, best first.
 GROUPS = {4: (32,), 8: (128, 64, 32)}
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
-# The modules of a role share one format, because vLLM fuses them. Stock decodes the routed experts with the format of
-# the first pattern that says "experts", so no other pattern may.
+# The modules of a role share one format, because vLLM fuses them. Stock decodes the routed experts
+# with the format of the first pattern that says "experts", so no other pattern may.
 ROLES = {
     "qkv": r".*layers\.\d+\.self_attn\.[qkv]_proj$",
     "output": r".*layers\.\d+\.self_attn\.o_proj$",
@@ -37,8 +39,9 @@ ROLES = {
     "experts": r".*layers\.\d+\.mlp\.experts\.\d+\.(gate|up|down)_proj$",
     "head": r"lm_head$",
 }
-# In a 4-bit model, 8 bits buy the most in the head and in q, k and v (benchmarks/quantization_quality.py). The head
-# always gets them; q, k and v do if a token then reads at most this many times what llama.cpp's Q4_0 reads.
+# In a 4-bit model, 8 bits buy the most in the head and in q, k and v
+# (benchmarks/quantization_quality.py). The head always gets them; q, k and v do if a token then
+# reads at most this many times what llama.cpp's Q4_0 reads.
 READ_BUDGET = 1.1
 Q4_0_BITS, Q4_0_HEAD_BITS = 4.5, 6.5625
 NEVER_PACKED = (r".*mlp\.gate$", r".*mtp_.*")
@@ -54,9 +57,13 @@ def quantize(source: str | Path, out: str | Path, bits: int, revision: str | Non
         raise ValueError(f"bits must be 4 or 8, not {bits!r}")
     repo = retrying(lambda: Repo.of(source, revision=revision))
     if repo.adapter:
-        raise ValueError(f"{ADAPTER_CONFIG} of {source} could not be applied to packed weights; {MERGE}")
+        raise ValueError(
+            f"{ADAPTER_CONFIG} of {source} could not be applied to packed weights; {MERGE}"
+        )
     if repo.settings.get("quantization_config"):
-        raise ValueError(f"{source} is already quantised; start from the checkpoint that it was made from")
+        raise ValueError(
+            f"{source} is already quantised; start from the checkpoint that it was made from"
+        )
     formats = choose_formats(repo.config, bits)
     if not formats:
         raise ValueError(f"no matrix of {source} has a multiple of {min(GROUPS[bits])} columns")
@@ -76,7 +83,10 @@ def quantize(source: str | Path, out: str | Path, bits: int, revision: str | Non
 
 def role_of(name: str) -> str | None:
     module, _, kind = name.rpartition(".")
-    return next((role for role, pattern in ROLES.items() if kind == "weight" and re.match(pattern, module)), None)
+    return next(
+        (role for role, pattern in ROLES.items() if kind == "weight" and re.match(pattern, module)),
+        None,
+    )
 
 
 def choose_formats(config: PreTrainedConfig, bits: int) -> dict[str, Format]:
@@ -89,26 +99,42 @@ def choose_formats(config: PreTrainedConfig, bits: int) -> dict[str, Format]:
     for name, shape in shapes.items():
         if role := role_of(name):
             widths[role].add(shape[1])
-            read[role] += shape[0] * shape[1] * (config.moe_k / config.moe_num_experts if role == "experts" else 1)
+            read[role] += (
+                shape[0]
+                * shape[1]
+                * (config.moe_k / config.moe_num_experts if role == "experts" else 1)
+            )
 
     def with_wide(*wide: str) -> dict[str, Format]:
-        fitted = {role: _fitted(8 if role in wide else bits, columns) for role, columns in widths.items()}
+        fitted = {
+            role: _fitted(8 if role in wide else bits, columns) for role, columns in widths.items()
+        }
         return {role: packing for role, packing in fitted.items() if packing}
 
     formats = with_wide("head", "qkv")
-    cost = sum(read[role] * (packing.bits + 16 / packing.group) for role, packing in formats.items())
+    cost = sum(
+        read[role] * (packing.bits + 16 / packing.group) for role, packing in formats.items()
+    )
     q4_0 = sum(read[role] * (Q4_0_HEAD_BITS if role == "head" else Q4_0_BITS) for role in formats)
     return formats if cost <= READ_BUDGET * q4_0 else with_wide("head")
 
 
 def _fitted(bits: int, widths: set[int]) -> Format | None:
-    return next((Format(bits, group) for group in GROUPS[bits] if all(width % group == 0 for width in widths)), None)
+    return next(
+        (
+            Format(bits, group)
+            for group in GROUPS[bits]
+            if all(width % group == 0 for width in widths)
+        ),
+        None,
+    )
 
 
 def scheme_of(formats: dict[str, Format]) -> Json:
     """The `quantization_config` of config.json."""
     weights = {"type": "int", "symmetric": True, "strategy": "group", "dynamic": False}
-    # Stock's `dequantize=True` reads every dense matrix in the first format. Too wide a one fails; too narrow misreads.
+    # Stock's `dequantize=True` reads every dense matrix in the first format. Too wide a one fails;
+    # too narrow misreads.
     widest_first = sorted(formats.items(), key=lambda item: item[1], reverse=True)
     groups = {
         role: {
@@ -136,20 +162,11 @@ def _source_tensors(repo: Repo) -> Iterator[tuple[str, Tensor]]:
                 # A NaN reaches both extremes, and finding them needs no mask of the tensor's size.
                 if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
                     raise ValueError(f"{name} in {file} holds NaN or infinite values")
-                yield from _unstacked(name, tensor)
+                # Some trainers store a layer's experts stacked; the packed format has a matrix for
+                # each.
+                for part, matrix in unstacked(name, tensor):
+                    yield part, matrix if matrix is tensor else matrix.clone()
                 progress.update(tensor.nbytes)
-
-
-def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Some trainers store a layer's experts stacked; the packed format has a matrix for each."""
-    experts, _, kind = name.rpartition(".")
-    if not experts.endswith(".experts"):
-        yield name, tensor
-        return
-    parts = kind.removesuffix("_proj").split("_")
-    for index, expert in enumerate(tensor):
-        for part, matrix in zip(parts, expert.chunk(len(parts))):
-            yield f"{experts}.{index}.{part}_proj.weight", matrix.clone()
 
 
 def _untied(repo: Repo) -> Iterator[tuple[str, Tensor]]:
@@ -163,7 +180,9 @@ def _untied(repo: Repo) -> Iterator[tuple[str, Tensor]]:
             yield f"model.{EMBEDDING}", tensor
 
 
-def _packed(tensors: Iterator[tuple[str, Tensor]], formats: dict[str, Format]) -> Iterator[tuple[str, Tensor]]:
+def _packed(
+    tensors: Iterator[tuple[str, Tensor]], formats: dict[str, Format]
+) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         if packing := formats.get(role_of(name) or ""):
             words, scales, _ = rounded(tensor, *packing)

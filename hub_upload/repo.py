@@ -10,9 +10,10 @@ from typing import Unpack
 
 from transformers import PreTrainedConfig
 
-from ..configuration.configuration_common import read_json, require
-from ..modeling.checkpoint import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, HubOptions, Json, Stored
-from ..modeling.remote_code import auto_map, code_files
+from ..configuration.configuration_common import Json, read_json, require
+from ..modeling.bundle import code_files
+from ..modeling.checkpoint.code import auto_map
+from ..modeling.checkpoint.files import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, HubOptions, Stored
 from .adapters import ADAPTER_WEIGHTS, BASE, MERGE, adapter_beside_weights
 from .card import REPORT, card_files
 from .companions import Companions, as_json, check_link, decoded
@@ -45,25 +46,40 @@ class Repo:
         settings = source.config()
         config = parse_config(settings)
         named = settings.get("transformers_weights")
-        require(named in (None, WEIGHTS, INDEX), "transformers_weights", named, "only the usual file names are read")
+        require(
+            named in (None, WEIGHTS, INDEX),
+            "transformers_weights",
+            named,
+            "only the usual file names are read",
+        )
         if (tensors := source.tensors()) is None:
             raise ValueError(source.why_unreadable("safetensors weights"))
         contents = check_weights(config, tensors)
         adapter = adapter_beside_weights(source)
         if adapter and contents.packed:
-            raise ValueError(f"{ADAPTER_CONFIG} cannot be applied to the packed weights of {location}; {MERGE}")
+            raise ValueError(
+                f"{ADAPTER_CONFIG} cannot be applied to the packed weights of {location}; {MERGE}"
+            )
         settings = {key: value for key, value in settings.items() if key not in DROPPED_KEYS}
         if not settings.get("quantization_config"):
             settings.pop("quantization_config", None)  # stock fails on an empty one
         # Spelled out, because stock cannot derive them from every published form.
-        settings |= {key: value for key in ("architectures", "layer_types") if (value := config.to_dict().get(key))}
-        return cls(source, config, settings | {"auto_map": auto_map(type(config))}, tensors, adapter)
+        settings |= {
+            key: value
+            for key in ("architectures", "layer_types")
+            if (value := config.to_dict().get(key))
+        }
+        return cls(
+            source, config, settings | {"auto_map": auto_map(type(config))}, tensors, adapter
+        )
 
     @cached_property
     def companions(self) -> Companions:
         companions = Companions.of(self.source, self.target)
-        if clashes := code_files(self.config.model_type).keys() & companions.names:
-            raise ValueError(f"the tokenizer's code needs {min(clashes)}, a name that the model's code takes")
+        if clashes := code_files(self.config).keys() & companions.names:
+            raise ValueError(
+                f"the tokenizer's code needs {min(clashes)}, a name that the model's code takes"
+            )
         return companions
 
     def shards(self) -> list[str]:
@@ -78,7 +94,7 @@ class Repo:
 
     def written_files(self) -> dict[str, str]:
         """All the others, but for the index of the weights."""
-        files = {CONFIG: as_json(self.settings), **code_files(self.config.model_type)}
+        files = {CONFIG: as_json(self.settings), **code_files(self.config)}
         files |= self.companions.written
         if self.adapter:
             # From the Hub, transformers applies an adapter to the repo that it names.
@@ -103,7 +119,7 @@ class Repo:
         gaps = {
             "is out of reach, so only its cached files come along": self.source.offline,
             "has no tokenizer, so the repo has none": not self.companions.has_tokenizer,
-            "has no LICENSE file, and EXAONE's licence wants a copy beside the weights": not is_licensed,
+            "has no LICENSE file, which EXAONE's licence wants beside it": not is_licensed,
         }
         for gap in filter(gaps.get, gaps):
             print(f"exaone-ernie: warning: {self.source.source} {gap}", file=sys.stderr)
@@ -121,11 +137,14 @@ class Repo:
             if (report := read_json(self.verification)).get("sha256") == self.identity():
                 return report
             raise ValueError(
-                f"{self.verification} was measured on other weights or under another config; run verify again"
+                f"{self.verification} was measured on other weights or "
+                "under another config; run verify again"
             )
         for origin in filter(None, (self.source, self.target)):
             check_link(origin, REPORT)
-            if (path := origin.fetch(REPORT)) and (report := read_json(path)).get("sha256") == self.identity():
+            if (path := origin.fetch(REPORT)) and (report := read_json(path)).get(
+                "sha256"
+            ) == self.identity():
                 return report
         return None
 

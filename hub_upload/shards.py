@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..modeling.checkpoint import INDEX, WEIGHTS
+from ..modeling.checkpoint.files import INDEX, WEIGHTS
 
 
 def read_shard(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -38,7 +38,11 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
     flush()
 
     count = len(written)  # known only now, and part of every name
-    files = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)] if count > 1 else [WEIGHTS]
+    files = (
+        [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        if count > 1
+        else [WEIGHTS]
+    )
     for i, file in enumerate(files):
         (folder / f"{i}.part").rename(folder / file)
     if count > 1:

@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 from safetensors import SafetensorError, deserialize
 from safetensors.torch import save
 
-from ..modeling.checkpoint import Checkpoint, HubOptions, Stored, read_header, why_broken
+from ..modeling.checkpoint.files import Checkpoint, HubOptions, Stored, read_header, why_broken
 from .hub_errors import is_disconnection
 
 USUAL_HEADER = 1 << 17
@@ -112,7 +112,9 @@ class Source(Checkpoint):
             raise ValueError(why_broken(name, start, fault))
         entries = json.loads(start[8:end])
         entries.pop("__metadata__", None)
-        header = {key: Stored.of(name, entry["dtype"], entry["shape"]) for key, entry in entries.items()}
+        header = {
+            key: Stored.of(name, entry["dtype"], entry["shape"]) for key, entry in entries.items()
+        }
         expected = end + sum(tensor.nbytes for tensor in header.values())
         if size != expected:
             raise ValueError(why_broken(name, start, f"{size} bytes, not {expected}"))
@@ -121,7 +123,9 @@ class Source(Checkpoint):
     def _first_bytes(self, name: str, count: int) -> bytes:
         url = hf_hub_url(self.source, self.prefix + name, revision=self.revision)
         headers = build_hf_headers(token=self.hub.get("token")) | {"range": f"bytes=0-{count - 1}"}
-        response = http_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        response = http_backoff(
+            "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
         hf_raise_for_status(response)
         return response.content
 

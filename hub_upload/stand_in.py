@@ -1,7 +1,8 @@
-"""A trained stand-in: SmolLM2-135M-Instruct, rewritten as an ERNIE 4.5 checkpoint that computes the same function.
+"""A trained stand-in: SmolLM2-135M-Instruct, rewritten as an ERNIE 4.5 checkpoint that computes the
+same function.
 
-It gives real text and real activation ranges where the official weights are out of reach. It cannot show a wrong
-choice of expert, because every routed expert computes the same thing.
+It gives real text and real activation ranges where the official weights are out of reach. It cannot
+show a wrong choice of expert, because every routed expert computes the same thing.
 """
 
 import json
@@ -14,23 +15,33 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..modeling.checkpoint import Json
+from ..configuration.configuration_common import Json
 from .build import new_folder
 from .random_weights import draw
 from .shards import write_shards
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+)
 COPIED_KEYS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "rope_theta", "tie_word_embeddings",
+    "num_key_value_heads", "max_position_embeddings",
+    "rms_norm_eps", "rope_theta", "tie_word_embeddings",
     "bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype",
 )  # fmt: skip
 EXPERTS, CHOSEN, SHARED = 4, 2, 2
 
 
 def write_stand_in(out: str | Path) -> Path:
-    source = Path(snapshot_download(SOURCE, allow_patterns=["config.json", "model.safetensors", *TOKENIZER_FILES]))
+    source = Path(
+        snapshot_download(
+            SOURCE, allow_patterns=["config.json", "model.safetensors", *TOKENIZER_FILES]
+        )
+    )
     llama = json.loads((source / "config.json").read_bytes())
     config = {key: llama[key] for key in COPIED_KEYS} | {
         "architectures": ["Ernie4_5_MoeForCausalLM"],
@@ -52,13 +63,21 @@ def write_stand_in(out: str | Path) -> Path:
 def _rewritten(tensors: dict[str, Tensor], config: Json) -> Iterator[tuple[str, Tensor]]:
     width, inner = config["hidden_size"], config["moe_intermediate_size"]
     head_size, generator = width // config["num_attention_heads"], torch.Generator().manual_seed(0)
-    # Routing weights sum to one, so experts that hold the same neurons in different orders add up to those neurons.
-    neurons = {f"experts.{i}": SHARED * inner + torch.randperm(inner, generator=generator) for i in range(EXPERTS)}
+    # Routing weights sum to one, so experts that hold the same neurons in different orders add up
+    # to those neurons.
+    neurons = {
+        f"experts.{i}": SHARED * inner + torch.randperm(inner, generator=generator)
+        for i in range(EXPERTS)
+    }
     neurons["shared_experts"] = torch.arange(SHARED * inner)
     for name, tensor in tensors.items():
         layer, _, projection = name.partition(".mlp.")
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # RoPE's pair (j, j + size / 2) becomes (2j, 2j + 1)
-            yield name, tensor.view(-1, 2, head_size // 2, width).transpose(1, 2).reshape(tensor.shape)
+        # RoPE's pair (j, j + size / 2) becomes (2j, 2j + 1).
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            yield (
+                name,
+                tensor.view(-1, 2, head_size // 2, width).transpose(1, 2).reshape(tensor.shape),
+            )
         elif not projection or layer.endswith(".0"):
             yield name, tensor
         else:
@@ -66,6 +85,9 @@ def _rewritten(tensors: dict[str, Tensor], config: Json) -> Iterator[tuple[str, 
             for expert, index in neurons.items():
                 yield f"{layer}.mlp.{expert}.{projection}", tensor.index_select(int(is_down), index)
             if is_down:
-                router = {"gate.weight": (EXPERTS, width), "moe_statics.e_score_correction_bias": (1, EXPERTS)}
+                router = {
+                    "gate.weight": (EXPERTS, width),
+                    "moe_statics.e_score_correction_bias": (1, EXPERTS),
+                }
                 for part, shape in router.items():
                     yield f"{layer}.mlp.{part}", draw(f"mlp.{part}", shape, generator)

@@ -50,7 +50,9 @@ class Ties:
         self.seen.clear()
         return True
 
-    def _watch(self, layer: int, scorer: nn.Module, inputs: tuple[Tensor], scores: Tensor) -> Tensor:
+    def _watch(
+        self, layer: int, scorer: nn.Module, inputs: tuple[Tensor], scores: Tensor
+    ) -> Tensor:
         start = self.seen.get(layer, 0)
         self.seen[layer] = start + len(scores)
         last, following = scores.topk(self.top_k + 1).values[:, -2:].T
@@ -69,7 +71,8 @@ class Follower:
 
     def __init__(self, router_logits: list[Tensor]) -> None:
         self.router_logits = router_logits
-        # By layer, a piece for each pass: stock's own scores, and which experts it was made to take.
+        # By layer, a piece for each pass: stock's own scores, and which experts it was made to
+        # take.
         self.scores: dict[int, list[Tensor]] = defaultdict(list)
         self.taken: dict[int, list[Tensor]] = defaultdict(list)
 
@@ -79,7 +82,13 @@ class Follower:
         return stock
 
     def _choose(
-        self, layer: int, logits: Tensor, top_k: int, scorer: nn.Module, inputs: tuple[Tensor], scores: Tensor
+        self,
+        layer: int,
+        logits: Tensor,
+        top_k: int,
+        scorer: nn.Module,
+        inputs: tuple[Tensor],
+        scores: Tensor,
     ) -> Tensor:
         start = sum(map(len, self.scores[layer]))
         probabilities = logits[start : start + len(scores)].softmax(-1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..modeling.compat import CACHE
+from ..modeling.private import CACHE
 
 
 @dataclass
@@ -21,9 +21,13 @@ class Trace:
 
 @torch.no_grad()
 def trace(
-    model: PreTrainedModel, pieces: list[Tensor], kept: int, with_states: bool = True, with_routers: bool = False
+    model: PreTrainedModel,
+    pieces: list[Tensor],
+    kept: int,
+    with_states: bool = True,
+    with_routers: bool = False,
 ) -> Trace:
-    """Feeds the pieces one after another on one cache, and keeps the last `kept` positions of each."""
+    """Feeds the pieces in turn on one cache, and keeps the last `kept` positions of each."""
     device = model.get_input_embeddings().weight.device
     routers = {"output_router_logits": with_routers} if hasattr(model.config, "moe_k") else {}
     cache, logits, states, router_logits, backends = None, [], [], [], []
@@ -42,7 +46,9 @@ def trace(
             states.append(torch.stack([state[0, -kept:].cpu() for state in outputs.hidden_states]))
         if with_routers:
             router_logits.append([layer.clone() for layer in outputs.router_logits or ()])
-        kernels, attention, _ = getattr(model, "last_backend", ("torch", model.config._attn_implementation, None))
+        kernels, attention, _ = getattr(
+            model, "last_backend", ("torch", model.config._attn_implementation, None)
+        )
         backends.append(kernels if kernels == attention else f"{kernels}, {attention}")
     return Trace(
         torch.cat(logits),

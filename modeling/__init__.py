@@ -1,1 +1,1 @@
-"""Everything that ships to the Hub as remote code. Flat, because transformers only follows sibling imports."""
+"""The models. All but `bundle.py` is published as remote code, a folder to a file."""

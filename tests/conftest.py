@@ -55,15 +55,15 @@ def no_grad():
 @pytest.fixture
 def small_buckets(monkeypatch):
     """Caches that grow and wrap, and prompts that split into chunks, within a few tokens."""
-    monkeypatch.setattr("exaone_ernie.modeling.cache_storage.SMALLEST_BUCKET", 4)
-    monkeypatch.setattr("exaone_ernie.modeling.ops.Ops.prefill_chunk", 13)
+    monkeypatch.setattr("exaone_ernie.modeling.cache.storage.SMALLEST_BUCKET", 4)
+    monkeypatch.setattr("exaone_ernie.modeling.ops.plain.Ops.prefill_chunk", 13)
 
 
 @pytest.fixture
 def said(monkeypatch):
     """What the models have logged."""
     messages = []
-    monkeypatch.setattr("exaone_ernie.modeling.backend.logger.warning", messages.append)
+    monkeypatch.setattr("exaone_ernie.modeling.engine.engine.logger.warning", messages.append)
     return messages
 
 
@@ -82,7 +82,7 @@ def flash(request, monkeypatch):
 
     calls = []
     package = FlashPackage(calls) if request.param == "package" else None
-    monkeypatch.setattr("exaone_ernie.modeling.attention_flash.flash_package", lambda: package)
-    monkeypatch.setattr("exaone_ernie.modeling.backend.why_no_flash", why_no_flash)
+    monkeypatch.setattr("exaone_ernie.modeling.ops.flash.flash_package", lambda: package)
+    monkeypatch.setattr("exaone_ernie.modeling.engine.engine.why_no_flash", why_no_flash)
     with torch_flash(calls):
         yield calls

@@ -1,0 +1,1 @@
+"""The KV cache, and which keys each token sees."""

@@ -1,0 +1,181 @@
+"""Our key store behind transformers' cache interface."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from .storage import Storage, Window
+from .store import KeyStore
+
+EDITED = "the cache's layers were edited while the model was using it; edit them between calls"
+
+
+class KVCache(DynamicCache):
+    """An empty `DynamicCache` becomes one of these when the model first fills it.
+
+    When other code asks for its `layers`, it turns back into a `DynamicCache` with the same
+    content, so it can be read and edited like stock's. While the model uses it, they get a copy.
+    """
+
+    is_compileable = False
+    is_croppable = True
+    store: KeyStore
+    is_in_use = False
+    lent: tuple[list[DynamicLayer], list[Tensor]] | None = None  # the copy, and what it held
+
+    @classmethod
+    def can_adopt(cls, cache: Cache | None) -> bool:
+        if cache is None or type(cache) is not DynamicCache:
+            return isinstance(cache, cls)
+        usual = DynamicLayer, DynamicSlidingWindowLayer
+        is_usual = all(type(layer) in usual for layer in cache.layers) and not cache.offloading
+        return is_usual and cache.get_seq_length() == 0
+
+    @classmethod
+    def adopt(cls, cache: Cache, windows: list[Window]) -> "KVCache":
+        if not isinstance(cache, cls):
+            keeps_past = any(getattr(layer, "record_past", False) for layer in cache.layers)
+            cache.store = KeyStore(windows, keeps_past)
+            cache.__class__ = cls
+        elif cache.store.windows != windows:
+            if cache.store.width:
+                raise ValueError("this cache was filled by a model with other layers")
+            cache.store = KeyStore(windows, cache.store.keeps_past)
+        return cache
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        was_in_use, self.is_in_use = self.is_in_use, True
+        try:
+            yield
+            self._take_back()
+        finally:
+            self.is_in_use, self.lent = was_in_use, None
+
+    def commit(self, width: int) -> None:
+        """Make the steps up to this column count."""
+        self._take_back()
+        self.store.commit(width)
+
+    def _take_back(self) -> None:
+        lent, self.lent = self.lent, None
+        if lent is None:
+            return
+        now, before = _tensors(lent[0]), lent[1]
+        if len(now) != len(before) or not all(map(_is_same, now, before)):
+            raise ValueError(EDITED)
+
+    @property
+    def storage(self) -> Storage:
+        return self.store.storage
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key not in ("is_in_use", "lent")}
+
+    def __copy__(self) -> "KVCache":
+        return copy.deepcopy(self)  # two owners of one storage would write over each other
+
+    # transformers' interface
+
+    def __repr__(self) -> str:
+        return f"KVCache(rows={len(self.store.rows)}, length={self.store.width})"
+
+    def __len__(self) -> int:
+        return len(self.store.windows)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.store.width
+
+    get_query_offset = get_seq_length
+
+    @property
+    def is_sliding(self) -> list[bool]:
+        return [window is not None for window in self.store.windows]
+
+    @property
+    def is_linear(self) -> list[bool]:
+        return [False] * len(self)
+
+    def activate_past_recording(self, **kwargs: object) -> None:
+        self.store.keeps_past = True
+        self.store.pin()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative count removes that many columns; a positive one is the length to keep."""
+        count, width = int(tokens_to_remove), self.store.width
+        self.store.crop(min(count, width) if count > 0 else max(width + count, 0))
+
+    def reset(self) -> None:
+        self.store = KeyStore(self.store.windows, self.store.keeps_past)
+
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        if rows := len(self.store.rows):
+            chosen = torch.arange(rows, device="cpu")[torch.as_tensor(indices, device="cpu")]
+            self.store.select(chosen.tolist())
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices([i for i in range(len(self.store.rows)) for _ in range(repeats)])
+
+    @property
+    def layers(self) -> list[DynamicLayer]:
+        store = self.store
+        with store.lock:
+            if self.is_in_use:
+                if self.lent is None:
+                    layers = _stock_layers(store.copy())
+                    self.lent = layers, [tensor.clone() for tensor in _tensors(layers)]
+                return self.lent[0]
+            store.settle()
+            self.__dict__.update(layers=_stock_layers(store), layer_class_to_replicate=None)
+            if not _is_gapless(store):
+                self.first_held = [
+                    r.columns[r.dropped] if 0 < r.dropped < len(r) else 0 for r in store.rows
+                ]
+            self.__class__ = DynamicCache
+            del self.store
+            return self.layers
+
+
+def _tensors(layers: list[DynamicLayer]) -> list[Tensor]:
+    return [t for layer in layers if layer.is_initialized for t in (layer.keys, layer.values)]
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.to(b), b, rtol=0, atol=0, equal_nan=True)
+
+
+def _is_gapless(store: KeyStore) -> bool:
+    return all(not row.columns or row.columns[0] + len(row) == store.width for row in store.rows)
+
+
+def _stock_layers(store: KeyStore) -> list[DynamicLayer]:
+    # Stock's sliding layer counts padding as part of the window, so it cannot hold a row with gaps.
+    may_slide = _is_gapless(store)
+    layers = []
+    for index, window in enumerate(store.windows):
+        layer = DynamicLayer()
+        if window and may_slide:
+            layer = DynamicSlidingWindowLayer(sliding_window=window)
+            if store.keeps_past:
+                layer.activate_past_recording()
+        if store.width and index in store.storage.layers:
+            layer.update(*(_by_column(store, t, window) for t in store.storage.layers[index]))
+        layers.append(layer)
+    return layers
+
+
+def _by_column(store: KeyStore, buffer: Tensor, window: Window) -> Tensor:
+    """[rows, heads, columns, size], as stock lays keys out."""
+    rows, (heads, size) = store.rows, buffer.shape[1:]
+    laid_out = buffer.new_zeros(len(rows), heads, store.width, size)
+    for target, row, held in zip(laid_out, rows, buffer.unflatten(0, (len(rows), -1))):
+        columns = row.columns[row.first_held(window) :]
+        target[:, columns] = held[: len(columns)].transpose(0, 1)
+    return laid_out

@@ -1,0 +1,1 @@
+"""Checks a checkpoint against its config before transformers loads it."""

@@ -1,0 +1,1 @@
+"""Runs a layer's `forward`: picks kernels or modules, checks the kernels, records decode steps."""

@@ -1,0 +1,235 @@
+"""The one place that chooses kernels and attention, from device, dtype and the caller's needs."""
+
+import threading
+from collections.abc import Hashable
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.generic import is_flash_attention_requested
+
+from ...configuration.configuration_common import CheckedConfig
+from ..ops.flash import flash_attention, why_no_flash
+from ..ops.plain import Ops
+from ..ops.spans import Spans
+from ..private import attention_name, is_under_a_transform, logger, sees_what_watches
+from .checks import CheckedOps, attention_trial, failure_of
+from .plan import KernelPlan, Plan
+from .recording import Recordings
+from .step import AttentionKind, Stack
+from .survey import Survey, fingerprint, is_tokenwise, plain_matrix
+
+BACKENDS = ("auto", "torch", "numba", "triton")
+# Values of `attn_implementation`. Like SDPA itself, the default takes the best kernel that applies.
+DEFAULT_ATTENTION, FLASH = "sdpa", "flash_attention_2"
+
+
+class Backend(NamedTuple):
+    """What a forward pass ran on, and why that was not the fastest."""
+
+    kernels: str
+    attention: str
+    reason: str | None = None
+
+
+@cache
+def kernels_for(device: torch.device) -> type[Ops] | str:
+    """The kernels for a device, or why there are none."""
+    try:
+        if device.type == "cpu":
+            from ..ops.cpu.ops import CpuOps
+
+            return CpuOps
+        if device.type != "cuda":
+            return f"there are no fused kernels for {device.type} devices"
+        if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            return "the Triton kernels need an NVIDIA GPU, Ampere or newer"
+        from ..ops.cuda.ops import CudaOps
+
+        return CudaOps
+    except ModuleNotFoundError as error:
+        package = "numba" if device.type == "cpu" else "triton"
+        return f"{error}; `pip install {package}` makes this model much faster"
+    except (ImportError, OSError, AttributeError) as error:
+        return str(error)
+
+
+def is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def why_torch_must_see_ops(device: torch.device) -> str | None:
+    if torch.is_grad_enabled():
+        return "gradients are enabled"
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return "autocast is on"
+    if not sees_what_watches():
+        return "this version of torch cannot be asked what watches the model"
+    if is_tracing() or is_under_a_transform():
+        return "the model is being traced"
+    return None
+
+
+def attention_kind(name: str) -> AttentionKind:
+    """What an `attn_implementation` asks for."""
+    named = {
+        DEFAULT_ATTENTION: AttentionKind.SDPA,
+        FLASH: AttentionKind.FLASH,
+        "eager": AttentionKind.EAGER,
+    }
+    if name in named:
+        return named[name]
+    is_flash = is_flash_attention_requested(requested_attention_implementation=name)
+    return AttentionKind.OTHER_FLASH if is_flash else AttentionKind.REGISTERED
+
+
+class FlashOps(Ops):
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+        return flash_attention(q, keys, values, spans, scale)
+
+
+class Engine:
+    """A model's choice of backend, and what it has learnt about this machine."""
+
+    def __init__(self, requested: str = "auto") -> None:
+        self.requested = requested
+        self.last: Backend | None = None
+        self.lock = threading.RLock()
+        self.said: set[str] = set()
+        self.passed: set[Hashable] = set()
+        self.failures: dict[type[Ops], str] = {}
+        self.flash_verdicts: dict[Hashable, str | None] = {}
+        self.surveys: dict[str, tuple[list[object], Survey, Recordings]] = {}
+
+    def __reduce__(self) -> tuple[type["Engine"], tuple[str]]:
+        return Engine, (self.requested,)
+
+    def say_once(self, message: str) -> None:
+        _say_once(self.said, message)
+
+    def plan(
+        self, stack: Stack, config: CheckedConfig, like: Tensor, obstacle: str | None = None
+    ) -> Plan:
+        """`like` is like the activations.
+
+        `obstacle` is the caller's reason to call every module.
+        """
+        name = attention_name(config)
+        if is_tracing():
+            return Plan(stack, attention_kind(name), False, "the model is being traced")
+        kind = self._attention(attention_kind(name), stack, config, like)
+        reason = obstacle or why_torch_must_see_ops(like.device)
+        if self.requested == "torch":
+            reason = "the torch backend was requested"
+        elif not kind.is_packed:
+            reason = f"attn_implementation is {name}"
+        elif reason is None:
+            make_ops = self._kernels(like)
+            if not isinstance(make_ops, str):
+                if name == DEFAULT_ATTENTION and make_ops.attend is not Ops.attend:
+                    kind = AttentionKind(make_ops.name)
+                survey, recordings = self._survey(stack, like, make_ops)
+                return KernelPlan(stack, kind, survey, recordings, partial(self.checked, make_ops))
+            reason = make_ops
+            self._step_down(reason)
+        self._refuse_if_forced(reason)
+        return Plan(stack, kind, is_tokenwise(stack.layers) and is_tokenwise(stack.norm), reason)
+
+    def checked(self, make_ops: type[Ops]) -> CheckedOps:
+        if make_ops in self.failures:
+            return CheckedOps(Ops())
+        return CheckedOps(make_ops(), self.passed, partial(self._fail, make_ops))
+
+    def kernels(self, like: Tensor) -> CheckedOps:
+        """For a single op outside the layers.
+
+        It gets plain torch where the kernels do not serve.
+        """
+        if (
+            self.requested != "torch"
+            and not is_tracing()
+            and not why_torch_must_see_ops(like.device)
+        ):
+            make_ops = self._kernels(like)
+            if not isinstance(make_ops, str):
+                return self.checked(make_ops)
+        return CheckedOps(Ops())
+
+    def linear(self, linear: nn.Module, x: Tensor) -> Tensor:
+        matrix = None if is_tracing() or torch.is_grad_enabled() else plain_matrix(linear, x)
+        return linear(x) if matrix is None else self.kernels(x).linear(x, [matrix])
+
+    def _attention(
+        self, asked: AttentionKind, stack: Stack, config: CheckedConfig, like: Tensor
+    ) -> AttentionKind:
+        if asked not in (AttentionKind.SDPA, AttentionKind.FLASH):
+            return asked
+        reason = self._why_no_flash(stack, config, like)
+        if reason is None:
+            return AttentionKind.FLASH
+        if asked == AttentionKind.FLASH:
+            raise RuntimeError(f"attn_implementation is {FLASH}, but {reason}")
+        if like.is_cuda:
+            self.say_once(f"using SDPA attention: {reason}")
+        return AttentionKind.SDPA
+
+    def _why_no_flash(self, stack: Stack, config: CheckedConfig, like: Tensor) -> str | None:
+        is_autocast = like.is_cuda and torch.is_autocast_enabled("cuda")
+        dtype = torch.get_autocast_dtype("cuda") if is_autocast else like.dtype
+        devices = {like.device}
+        if like.is_cuda:
+            weights = (next(layer.parameters(), like) for layer in stack.layers)
+            devices |= {weight.device for weight in weights if not weight.is_meta}
+        for device in devices:
+            if reason := why_no_flash(device, dtype, config.head_size):
+                return reason
+        key = like.device, dtype
+        with self.lock:
+            if key not in self.flash_verdicts:
+                heads = config.num_attention_heads, config.num_key_value_heads, config.head_size
+                trial = attention_trial(like.new_empty(0, dtype=dtype), *heads)
+                self.flash_verdicts[key] = failure_of("FlashAttention", trial, FlashOps(), dtype)
+            return self.flash_verdicts[key]
+
+    def _kernels(self, like: Tensor) -> type[Ops] | str:
+        make_ops = kernels_for(like.device)
+        if isinstance(make_ops, str):
+            return make_ops
+        if self.requested not in ("auto", make_ops.name):
+            return f"the model is on {like.device}"
+        if like.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return f"there are no kernels for {like.dtype}"
+        return self.failures.get(make_ops, make_ops)
+
+    def _survey(self, stack: Stack, like: Tensor, make_ops: type[Ops]) -> tuple[Survey, Recordings]:
+        marks = [make_ops, like.device, like.dtype, *fingerprint(stack.layers, stack.norm)]
+        with self.lock:
+            found = self.surveys.get(stack.name)
+            if found is None or found[0] != marks:
+                roots = {f"{stack.name}.layers": stack.layers, f"{stack.name}.norm": stack.norm}
+                recordings = Recordings(make_ops, like.device, partial(_say_once, self.said))
+                found = self.surveys[stack.name] = marks, Survey(roots, like), recordings
+        _, survey, recordings = found
+        if survey.obstacle:
+            self.say_once(f"decode steps are not recorded, because {survey.obstacle}")
+        return survey, recordings
+
+    def _fail(self, make_ops: type[Ops], reason: str) -> None:
+        self.failures[make_ops] = reason
+        self.last = Backend(Ops.name, AttentionKind.SDPA.value, reason)
+        self._step_down(reason)
+
+    def _step_down(self, reason: str) -> None:
+        self._refuse_if_forced(reason)
+        self.say_once(f"running on plain torch: {reason}")
+
+    def _refuse_if_forced(self, reason: str) -> None:
+        if self.requested not in ("auto", "torch"):
+            raise RuntimeError(f"the {self.requested} backend was requested, but {reason}")
+
+
+def _say_once(said: set[str], message: str) -> None:
+    if message not in said:
+        said.add(message)
+        logger.warning("exaone-ernie: " + message)

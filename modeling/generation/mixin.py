@@ -1,0 +1,303 @@
+"""Where `generate()` meets our loop. Anything unusual stays on stock's."""
+
+import copy
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import (
+    Cache,
+    ContinuousBatchingConfig,
+    ContinuousBatchingManager,
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer
+from transformers.utils import ModelOutput
+
+from ..cache.kv_cache import KVCache
+from ..cache.stock_caches import stop_sliding
+from ..engine.plan import Plan
+from ..engine.survey import is_patched, is_tokenwise, is_unwatched
+from ..hf.inputs import check_context, check_token_ids, real_columns
+from ..hf.tasks import CausalLM
+from ..private import ASSISTED, CACHE, OWN_LOOP, RIGHT_PADDING, STEP_METHODS, is_compiled, is_placed
+from .loop import Generated, Loop, Request
+
+if TYPE_CHECKING:
+    from transformers.generation.candidate_generator import CandidateGenerator
+
+USUAL_ARGUMENTS = {
+    "attention_mask",
+    "position_ids",
+    "inputs_embeds",
+    "use_cache",
+    "logits_to_keep",
+    CACHE,
+}
+# `generate()` passes these on to the model, whatever they are.
+ModelArguments = dict[str, Any]
+
+
+class FlashGenerationMixin(CausalLM, GenerationMixin):
+    @wraps(GenerationMixin.generate)
+    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Generated:
+        OWN_LOOP.works()
+        cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
+        if isinstance(cache, Cache):
+            cache.is_callers = True
+        if kwargs.get("cache_implementation") != "paged":  # which takes other shapes
+            ids = kwargs.get("input_ids") if inputs is None else inputs
+            self._check_prompt(
+                ids, kwargs.get("inputs_embeds"), kwargs.get("attention_mask"), cache
+            )
+        return super().generate(inputs, *args, **kwargs)
+
+    def _check_prompt(
+        self, ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None, cache: Cache | None
+    ) -> None:
+        if ids is not None and embeds is None:
+            check_token_ids(ids, self.model.vocabulary)
+        if (prompt := ids if embeds is None else embeds) is None:
+            return
+        rows, width = prompt.shape[:2]
+        if mask is None or mask.ndim != 2:
+            return check_context(width, self.config)
+        cached = int(cache.get_seq_length()) if cache is not None and mask.shape[1] != width else 0
+        lengths = real_columns(mask, rows, cached, width).sum(1).tolist()
+        if not min(lengths):
+            row = lengths.index(0)
+            raise ValueError(
+                f"the prompt in row {row} is empty: attention_mask marks it all as padding"
+            )
+        check_context(max(lengths), self.config)
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
+    ) -> ModelArguments:
+        mask = kwargs.get("attention_mask")
+        if (
+            kwargs.get("is_first_iteration")
+            and mask is not None
+            and (mask[:, :-1] > mask[:, -1:]).any()
+        ):
+            RIGHT_PADDING.require()
+        # What a config fresh from training still asks for is of no use here.
+        unwanted = self._can_record_outputs.keys() - {"hidden_states", "attentions"}
+        inputs = super().prepare_inputs_for_generation(
+            input_ids, inputs_embeds=inputs_embeds, **kwargs
+        )
+        return {f"output_{name}": False for name in unwanted} | inputs
+
+    def create_masks_for_generate(
+        self, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> Tensor | None:
+        """For a static cache: the padding mask, at a length that does not make `torch.compile`
+        start over."""
+        if attention_mask is None:
+            return None
+        return F.pad(
+            attention_mask, (0, max(kwargs[CACHE].get_max_length() - attention_mask.shape[1], 0))
+        )
+
+    def init_continuous_batching(
+        self,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> ContinuousBatchingManager:
+        """Our pass reads each batch's sizes on the host, so it cannot be captured or padded from
+        outside."""
+        config = copy.copy(continuous_batching_config or ContinuousBatchingConfig())
+        config.use_cuda_graph = config.use_async_batching = config.auto_switch_to_flash = False
+        config.max_blocks_per_request = config.default_compile_level = 0
+        config.varlen_compile_config = config.decode_compile_config = None
+        return super().init_continuous_batching(generation_config, config, *args, **kwargs)
+
+    # Right padding
+
+    @RIGHT_PADDING.overrides
+    def _prepare_position_ids_for_generation(
+        self, inputs_tensor: Tensor, model_kwargs: ModelArguments
+    ) -> Tensor:
+        """Padding repeats the position before it, so a row goes on from its last real token."""
+        if (mask := model_kwargs.get("attention_mask")) is not None:
+            return (mask.bool().cumsum(-1) - 1).clamp(min=0)
+        return super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
+
+    @RIGHT_PADDING.overrides
+    def _prefill(
+        self,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: ModelArguments,
+        is_first_iteration: bool = True,
+    ) -> ModelOutput:
+        mask = model_kwargs.get("attention_mask")
+        if generation_config.prefill_chunk_size and mask is not None and not mask[:, -1].all():
+            # Only the last chunk's logits are used, and a row may end before it. We chunk in any
+            # case.
+            generation_config = copy.copy(generation_config)
+            generation_config.prefill_chunk_size = None
+        return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)
+
+    # Our loop
+
+    def plan_own_loop(
+        self, config: GenerationConfig, synced_gpus: bool, arguments: ModelArguments
+    ) -> Plan | None:
+        """None unless our loop would skip nothing that the caller can observe."""
+        given = {
+            name for name, value in arguments.items() if value is not None and value is not False
+        }
+        is_usual = {"use_cache", "position_ids"} <= given <= USUAL_ARGUMENTS and not synced_gpus
+        wants_more = config.output_attentions or config.output_hidden_states
+        if not is_usual or wants_more or not KVCache.can_adopt(arguments.get(CACHE)):
+            return None
+        if not (OWN_LOOP.works() and self._steps_as_written() and self.can_pack_logits()):
+            return None
+        decoder = self.model
+        if not (is_tokenwise(decoder.embed_tokens) and is_tokenwise(decoder.rotary_emb)):
+            return None
+        plan = decoder.plan(
+            decoder.embed_tokens(torch.zeros(1, dtype=torch.long, device=self.input_device))
+        )
+        return plan if plan.kind.is_packed and plan.is_tokenwise else None
+
+    def _steps_as_written(self) -> bool:
+        """Nothing has replaced, wrapped or hooked what stock's loop calls."""
+        for name in STEP_METHODS:
+            if is_patched(self, name) or getattr(type(self), name) is not getattr(
+                FlashGenerationMixin, name
+            ):
+                return False
+        return (
+            type(self).forward is CausalLM.forward and is_unwatched(self) and not is_compiled(self)
+        )
+
+    @property
+    def input_device(self) -> torch.device:
+        device = self.model.embed_tokens.weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @OWN_LOOP.overrides
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: BaseStreamer | None = None,
+        **model_kwargs: Any,
+    ) -> Generated:
+        rules = logits_processor, stopping_criteria, generation_config
+        is_stock = all(map(is_from_transformers, logits_processor))
+        plan = (
+            self.plan_own_loop(generation_config, synced_gpus, model_kwargs) if is_stock else None
+        )
+        if plan is None:
+            return super()._sample(input_ids, *rules, synced_gpus, streamer, **model_kwargs)
+        cache = KVCache.adopt(model_kwargs[CACHE], self.model.windows())
+        mask, positions = model_kwargs.get("attention_mask"), model_kwargs["position_ids"]
+        with cache.in_use():
+            outputs = self._prefill(
+                input_ids, generation_config, model_kwargs, not generation_config.is_assistant
+            )
+            request = Request(input_ids, *rules, streamer, mask, positions, cache)
+            return Loop(self, plan, request).run(outputs.logits[:, -1])
+
+    # Drafts
+
+    @ASSISTED.overrides
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: BaseStreamer | None = None,
+        inputs_tensor: Tensor | None = None,
+        assistant_model: PreTrainedModel | None = None,
+        assistant_tokenizer: PreTrainedTokenizerBase | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **model_kwargs: Any,
+    ) -> Generated:
+        config, cache = generation_config, model_kwargs.get(CACHE)
+        rules = logits_processor, stopping_criteria, config, synced_gpus, streamer
+        if (
+            config.use_mtp
+            and config.assistant_early_exit is None
+            and config.prompt_lookup_num_tokens is None
+        ):
+            return self.generate_with_multi_token_head(input_ids, *rules, **model_kwargs)
+        if cache is not None:
+            prompt = input_ids if inputs_tensor is None else inputs_tensor
+            if model_kwargs["position_ids"].shape[-1] != prompt.shape[1]:
+                raise ValueError(
+                    "with a filled cache, assisted generation needs the "
+                    "whole conversation in input_ids"
+                )
+            if KVCache.can_adopt(cache):
+                KVCache.adopt(cache, self.model.windows())
+            else:
+                stop_sliding(cache)  # rejected drafts must be undone, also past the window
+            if cached := int(cache.get_seq_length()):
+                cache.crop(-cached)  # stock's first pass sends the whole prompt, whatever is cached
+        try:
+            assistants = inputs_tensor, assistant_model, assistant_tokenizer, tokenizer
+            return super()._assisted_decoding(input_ids, *rules, *assistants, **model_kwargs)
+        finally:
+            if isinstance(cache, KVCache):
+                cache.store.keeps_past = False
+
+    def generate_with_multi_token_head(self, *args: Any, **kwargs: Any) -> Generated:
+        raise ValueError("use_mtp=True needs the model.mtp_* tensors, and this checkpoint has none")
+
+    @ASSISTED.overrides
+    def _get_candidate_generator(
+        self, generation_config: GenerationConfig, **kwargs: Any
+    ) -> "CandidateGenerator":
+        generator = super()._get_candidate_generator(generation_config=generation_config, **kwargs)
+        if hasattr(generator, "assistant_early_exit"):
+            # It cuts the depth in the config while it drafts, which nobody else must see.
+            generator.assistant_model = self._with_own_config()
+        draft, room = generator.get_candidates, generation_config.max_length - 1
+
+        def draft_what_fits(input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+            """Prompt lookup drafts past the end of the answer, and so of a static cache."""
+            ids, logits = draft(input_ids, **kwargs)
+            return (ids[:, :room], None) if logits is None else (ids, logits)
+
+        generator.get_candidates = draft_what_fits
+        return generator
+
+    def _with_own_config(self) -> Self:
+        """The same weights and engine under a config of their own."""
+        decoder, twin = _alias(self.model), _alias(self)
+        twin.model = decoder
+        twin.config = decoder.config = copy.copy(self.config)
+        return twin
+
+
+def _alias(module: PreTrainedModel) -> PreTrainedModel:
+    """A module with the same children and weights, in tables of its own."""
+    alias = copy.copy(module)
+    vars(alias).update(
+        {name: table.copy() for name, table in vars(module).items() if isinstance(table, dict)}
+    )
+    if is_placed(alias):
+        vars(alias).pop("forward", None)  # accelerate's wrapper would call the original
+    return alias
+
+
+def is_from_transformers(rule: object) -> bool:
+    return type(rule).__module__.startswith("transformers.")

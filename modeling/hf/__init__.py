@@ -1,0 +1,1 @@
+"""The transformers interface: base classes, batches, task heads, the loss, saving."""

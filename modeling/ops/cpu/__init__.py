@@ -1,0 +1,1 @@
+"""The ops as Numba kernels for CPUs."""

@@ -1,0 +1,185 @@
+"""Matrix products that read each weight once, straight from its stored format."""
+
+from numba import float32, int32
+
+from .launch import Kernel, Pointer, helper
+from .simd import LANES, at, load, next_ticket, pointer_to, scratch, store
+from .tiles import ROWS, TOKENS, dot_tile, packed_tile
+
+# A job is one matrix and its tokens. `FIRST` is the first of them, `COLUMN` where the product
+# starts in a row of `out`.
+DATA, SCALES, HEIGHT, FIRST, COUNT, COLUMN = range(6)
+JOB = 6
+# A thread takes up to this many rows at a time, and meets them with this many tokens.
+ROW_BLOCK, TOKEN_BLOCK = 512, 32
+PREFETCH_BYTES = 1024
+SUMS, ODD_TOKENS = ROW_BLOCK * TOKEN_BLOCK, TOKENS - 1
+
+
+@helper
+def _tickets(jobs: Pointer, count: int, step: int) -> int:
+    total = 0
+    for job in range(count):
+        total += -(-jobs[job * JOB + HEIGHT] // step)
+    return total
+
+
+@helper
+def _locate(jobs: Pointer, ticket: int, step: int) -> tuple[Pointer, int, int]:
+    """A ticket's job, its first row and its number of rows."""
+    while ticket * step >= jobs[HEIGHT]:
+        ticket -= -(-jobs[HEIGHT] // step)
+        jobs = at(jobs, JOB)
+    return jobs, ticket * step, min(step, jobs[HEIGHT] - ticket * step)
+
+
+@helper
+def _spread(
+    block: Pointer, stride: int, i: int, apart: int, height: int
+) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    """Four rows that lie far apart. Memory serves four long streams faster than one."""
+    last = height - 1
+    return (
+        at(block, i * stride),
+        at(block, min(i + apart, last) * stride),
+        at(block, min(i + 2 * apart, last) * stride),
+        at(block, min(i + 3 * apart, last) * stride),
+    )
+
+
+@helper
+def _write(out: Pointer, stride: int, sums: Pointer, tokens: int, apart: int, height: int) -> None:
+    for token in range(tokens):
+        for r in range(ROWS):
+            for i in range(min(apart, height - r * apart)):
+                store(out, token * stride + r * apart + i, sums[token * ROW_BLOCK + i * ROWS + r])
+
+
+@Kernel
+def matmul(begin: int, end: int, arguments: Pointer) -> None:
+    counter, workers, jobs, job_count, step, like, x, depth, out, out_stride, item_size = arguments[
+        0
+    ]
+    tickets, sums = _tickets(jobs, job_count[0], step), scratch(SUMS)
+    row_bytes = depth * item_size
+    for _ in range(begin, end):
+        while True:
+            ticket = next_ticket(counter, tickets, workers)
+            if ticket >= tickets:
+                break
+            job, top, height = _locate(jobs, ticket, step)
+            block, apart = at(pointer_to(like, job[DATA]), top * depth), -(-height // ROWS)
+            for first in range(job[FIRST], job[FIRST] + job[COUNT], TOKEN_BLOCK):
+                tokens = min(TOKEN_BLOCK, job[FIRST] + job[COUNT] - first)
+                # Each pass over the rows fetches its share of the next ones, so memory works while
+                # we multiply.
+                passes = -(-tokens // TOKENS)
+                pace, share = -(-64 // passes), row_bytes // passes
+                for i in range(apart):
+                    rows = _spread(block, depth, i, apart, height)
+                    for token in range(0, tokens, TOKENS):
+                        inputs, tile = (
+                            at(x, (first + token) * depth),
+                            at(sums, token * ROW_BLOCK + i * ROWS),
+                        )
+                        ahead = (
+                            row_bytes + token // TOKENS * share if passes > 1 else PREFETCH_BYTES
+                        )
+                        if tokens - token >= TOKENS:
+                            dot_tile(TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+                        elif tokens - token == 1:
+                            dot_tile(1, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+                        elif tokens - token == 2:
+                            dot_tile(2, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+                        else:
+                            dot_tile(ODD_TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+                _write(
+                    at(out, first * out_stride + job[COLUMN] + top),
+                    out_stride,
+                    sums,
+                    tokens,
+                    apart,
+                    height,
+                )
+
+
+@Kernel
+def packed_matmul(begin: int, end: int, arguments: Pointer) -> None:
+    counter, workers, jobs, job_count, step, like, x, words, out, out_stride = arguments[0][:10]
+    scale_like, groups, x_stride, bits, group_words, paired = arguments[0][10:]
+    tickets, sums = _tickets(jobs, job_count[0], step), scratch(SUMS)
+    for _ in range(begin, end):
+        while True:
+            ticket = next_ticket(counter, tickets, workers)
+            if ticket >= tickets:
+                break
+            job, top, height = _locate(jobs, ticket, step)
+            block, apart = at(pointer_to(like, job[DATA]), top * words), -(-height // ROWS)
+            block_scales = at(pointer_to(scale_like, job[SCALES]), top * groups)
+            for first in range(job[FIRST], job[FIRST] + job[COUNT], TOKEN_BLOCK):
+                tokens = min(TOKEN_BLOCK, job[FIRST] + job[COUNT] - first)
+                for i in range(apart):
+                    rows = _spread(block, words, i, apart, height)
+                    scales = _spread(block_scales, groups, i, apart, height)
+                    for token in range(0, tokens, 2):
+                        inputs, tile = (
+                            at(x, (first + token) * x_stride),
+                            at(sums, token * ROW_BLOCK + i * ROWS),
+                        )
+                        if tokens - token == 1:
+                            packed_tile(
+                                1, rows, inputs, words, tile, ROW_BLOCK, 2 * PREFETCH_BYTES, 64,
+                                scales, x_stride, bits, group_words, paired,
+                            )  # fmt: skip
+                        else:
+                            packed_tile(
+                                2, rows, inputs, words, tile, ROW_BLOCK, 2 * PREFETCH_BYTES, 64,
+                                scales, x_stride, bits, group_words, paired,
+                            )  # fmt: skip
+                _write(
+                    at(out, first * out_stride + job[COLUMN] + top),
+                    out_stride,
+                    sums,
+                    tokens,
+                    apart,
+                    height,
+                )
+
+
+@Kernel
+def arrange(begin: int, end: int, arguments: Pointer) -> None:
+    """Reorder each token for `packed_tile`: for every LANES words, a vector per field and one for
+    the offset."""
+    x, words, out, out_pairs, out_stride, bits, paired = arguments[0]
+    levels = 32 // bits
+    fields = levels // 2 if paired else levels
+    offset = float32(-(1 << bits - 1) - (128 if paired else 0))
+    for token in range(begin, end):
+        for word in range(-(-words // LANES) * LANES):
+            target = token * out_stride + word // LANES * (fields + 1) * LANES + word % LANES
+            total = float32(0)
+            for i in range(levels):
+                value = load(x, (token * words + word) * levels + i) if word < words else float32(0)
+                total += value
+                if paired:
+                    store(out_pairs, 2 * (target + i % fields * LANES) + i // fields, value)
+                else:
+                    out[target + i * LANES] = (
+                        value if i == levels - 1 else value * float32(0.5 ** (bits * i))
+                    )
+            out[target + fields * LANES] = total * offset
+
+
+@Kernel
+def unpack(begin: int, end: int, arguments: Pointer) -> None:
+    """Packed rows as floating point, for torch's GEMM."""
+    data, scales, out, words, groups, bits = arguments[0]
+    levels, group_words = 32 // bits, words // groups
+    for row in range(begin, end):
+        for group in range(row * groups, (row + 1) * groups):
+            scale = load(scales, group)
+            for word in range(group * group_words, (group + 1) * group_words):
+                packed = data[word]
+                for i in range(levels):
+                    level = int32((packed >> bits * i & (1 << bits) - 1) - (1 << bits - 1))
+                    store(out, word * levels + i, float32(level) * scale)

@@ -1,0 +1,250 @@
+"""The fused ops on Numba kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..plain import Ops
+from ..shapes import check_norm, check_rotation, check_rows, check_swiglu, expect
+from ..spans import Spans
+from ..weights import Destination, Matrix, NormWeights, Pairing, Rotation
+from .attention import MAX_HEAD_SIZE, QUERIES, attend, merge
+from .kernels import ADJACENT, HALVES, UNROTATED, add_norm, norm_add, rotate_store, silu_product
+from .launch import Constant, Kernel
+from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, arrange, matmul, packed_matmul, unpack
+from .recorder import Recorder
+from .simd import IS_AMD, LANES
+from .tiles import is_paired
+
+PAIRINGS = {None: UNROTATED, Pairing.HALVES: HALVES, Pairing.ADJACENT: ADJACENT}
+# Waking a second thread pays from about this many elements.
+THREAD_ELEMENTS = 16384
+
+
+@cache
+def torch_gemm(dtype: torch.dtype, packed: bool) -> tuple[float, torch.dtype]:
+    """From how many tokens torch's GEMM beats our kernel on this processor, and in which dtype to
+    run it.
+
+    A rule, not a timing, so that the same input always rounds the same way.
+    """
+    cpu = torch.cpu.get_capabilities()
+    if dtype == torch.bfloat16 and cpu.get("amx_bf16"):
+        return 32 if packed else 16, dtype
+    if (
+        dtype == torch.bfloat16
+        and (cpu.get("avx512_bf16") or cpu.get("bf16"))
+        and torch.backends.mkldnn.is_available()
+    ):
+        return 48 if packed else 192, dtype
+    if LANES == 16 and IS_AMD:  # where MKL leaves AVX-512 unused
+        return float("inf"), dtype
+    return 64, torch.float32
+
+
+class CpuOps(Ops):
+    """One instance serves one forward pass, on one thread."""
+
+    name = "numba"
+    size_steps = (1, 63, 191)
+
+    def __init__(self, recording: bool = False) -> None:
+        self.recorder = Recorder(recording)
+        self.empty = self.recorder.empty
+        self.counter = self.recorder.constant([0])
+
+    def capture(self, run: Callable[[Ops], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        ops = CpuOps(recording=True)
+        result = run(ops)
+
+        def replay() -> Tensor:
+            ops.recorder.replay()
+            return result
+
+        return replay
+
+    def torch_op(self, op: Callable[..., Tensor], *inputs: object) -> Tensor:
+        out = op(*inputs)
+        if self.recorder.recording:
+            self.recorder.run(lambda: out.copy_(op(*inputs)))
+        return out
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: NormWeights) -> Tensor:
+        check_norm(residual, delta, norm)
+        out = self.empty(*residual.shape, dtype=norm.weight.dtype)
+        addend = out if delta is None else delta
+        self.by_row(
+            add_norm, out, residual, addend, delta is not None, norm.weight, float(norm.eps)
+        )
+        return out
+
+    def norm_add(self, residual: Tensor, delta: Tensor, norm: NormWeights) -> Tensor:
+        check_norm(residual, delta, norm)
+        out = self.empty(*delta.shape, dtype=delta.dtype)
+        self.by_row(norm_add, out, residual, delta, norm.weight, float(norm.eps))
+        return out
+
+    def linear(
+        self, x: Tensor, matrices: Sequence[Matrix], dtype: torch.dtype | None = None
+    ) -> Tensor:
+        check_rows(x)
+        columns = [0, *accumulate(matrix.rows for matrix in matrices)]
+        out = self.empty(len(x), columns[-1], dtype=dtype or x.dtype)
+        jobs: dict[object, tuple[Matrix, list[int]]] = {}
+        for matrix, column in zip(matrices, columns):
+            matrix.check(x)
+            if dtype is None and len(x) >= torch_gemm(x.dtype, bool(matrix.bits))[0]:
+                self._gemm(x, matrix, out[:, column : column + matrix.rows])
+            else:
+                jobs.setdefault(matrix.format, (matrix, []))[1].extend(
+                    (*matrix.addresses, matrix.rows, 0, len(x), column)
+                )
+        for like, numbers in jobs.values():
+            table = self.recorder.constant([len(numbers) // JOB, *numbers])
+            self.run_jobs(x, like, table[1:], table, out)
+        return out
+
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        check_swiglu(x, gate, up)
+        return self.gated(self.linear(x, [gate, up]))
+
+    def rotate_store(
+        self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, to: Destination
+    ) -> Tensor:
+        check_rotation(q, k, v, rotation, to)
+        tokens, heads, size = q.shape
+        out = self.empty(tokens, heads, size, dtype=q.dtype)
+        q_norm, k_norm = rotation.norms or (NormWeights(q, 0), NormWeights(k, 0))
+        self.launch(
+            rotate_store, tokens, THREAD_ELEMENTS // (heads * size),
+            q, q.stride(0), k, k.stride(0), v, v.stride(0),
+            heads, k.shape[1], _head_size(size), out,
+            rotation.angles, Constant(PAIRINGS[rotation.pairing]),
+            Constant(rotation.norms is not None),
+            q_norm.weight, float(q_norm.eps), k_norm.weight, float(k_norm.eps),
+            to.keys, to.values, to.slots, len(to.keys), *to.keys.stride()[:2],
+        )  # fmt: skip
+        return out
+
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+        spans.check(q, keys, values)
+        expect(q, q.shape, q)
+        (tokens, heads, size), kv_heads = q.shape, keys.shape[1]
+        group, tables, workers = heads // kv_heads, spans.on(q.device), torch.get_num_threads()
+        tasks = [
+            (span, first, min(QUERIES, queries * group - first))
+            for span, queries in enumerate(spans.queries)
+            for first in reversed(range(0, queries * group, QUERIES))  # longest first
+        ]
+        splits = -(-workers // (len(tasks) * kv_heads))
+        parts = self.empty(tokens * heads * splits, size + 2, dtype=torch.float32)
+        out = self.empty(*q.shape, dtype=q.dtype)
+        self.launch(
+            attend, workers, 1, self.counter, workers,
+            self.recorder.constant([n for task in tasks for n in task]),
+            len(tasks), splits, q, keys, values, parts,
+            tables.query_offsets, tables.starts, tables.lengths,
+            spans.window or len(keys), kv_heads, group,
+            *keys.stride()[:2], _head_size(size), float(scale),
+        )  # fmt: skip
+        self.launch(merge, tokens * heads, THREAD_ELEMENTS // size, parts, splits, size, out)
+        return out
+
+    def launch(self, kernel: Kernel, tasks: int, grain: int, *arguments: Tensor | float) -> None:
+        self.recorder.run(kernel.bind(tasks, max(grain, 1), *arguments))
+
+    def by_row(self, kernel: Kernel, out: Tensor, *arguments: Tensor | float) -> None:
+        self.launch(
+            kernel, len(out), THREAD_ELEMENTS // out.shape[1], *arguments, out, out.shape[1]
+        )
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        out = self.empty(len(gate_up), gate_up.shape[1] // 2, dtype=gate_up.dtype)
+        self.by_row(silu_product, out, gate_up)
+        return out
+
+    def run_jobs(
+        self, x: Tensor, like: Matrix, jobs: Tensor, job_count: Tensor, out: Tensor
+    ) -> None:
+        """Run `jobs`, whose matrices all have the format of `like`."""
+        workers, depth = torch.get_num_threads(), like.data.shape[1]
+        # Long runs of rows stream best, but each thread needs a few, and many tokens need them to
+        # stay in cache.
+        step = (
+            min(max(like.rows // (2 * workers), 32), ROW_BLOCK if len(x) <= TOKEN_BLOCK else 128)
+            // 32
+            * 32
+        )
+        common = workers, 1, self.counter, workers, jobs, job_count, step, like.data
+        if like.scales is None:
+            self.launch(matmul, *common, x, depth, out, out.shape[1], like.data.element_size())
+            return
+        bits, paired = (
+            Constant(like.bits),
+            Constant(is_paired(like.bits, x.dtype == torch.bfloat16)),
+        )
+        stride = -(-depth // LANES) * LANES * (32 // bits // (1 + paired) + 1)
+        arranged = self.empty(len(x), stride, dtype=torch.float32)
+        pairs = arranged.view(torch.bfloat16)
+        self.launch(
+            arrange,
+            len(x),
+            THREAD_ELEMENTS // x.shape[1],
+            x,
+            depth,
+            arranged,
+            pairs,
+            stride,
+            bits,
+            paired,
+        )
+        groups = like.scales.shape[1]
+        self.launch(
+            packed_matmul, *common, arranged, depth, out, out.shape[1],
+            like.scales, groups, stride, bits,
+            Constant(depth // groups if groups > 1 else 0), paired,
+        )  # fmt: skip
+
+    def _gemm(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        dtype = torch_gemm(x.dtype, bool(matrix.bits))[1]
+        inputs = x if x.dtype == dtype else self.torch_op(x.to, dtype)
+        tiles = matrix.tiles(dtype)
+        for tile, columns in zip(tiles, out.split([tile.rows for tile in tiles], 1)):
+            self._gemm_tile(inputs, tile, columns)
+
+    def _gemm_tile(self, x: Tensor, tile: Matrix, out: Tensor) -> None:
+        weight = (
+            tile.data
+            if tile.data.dtype == x.dtype
+            else self.empty(tile.rows, tile.columns, dtype=x.dtype)
+        )
+        if tile.scales is not None:
+            words, groups = tile.data.shape[1], tile.scales.shape[1]
+            self.launch(
+                unpack,
+                tile.rows,
+                16,
+                tile.data,
+                tile.scales,
+                weight,
+                words,
+                groups,
+                Constant(tile.bits),
+            )
+        elif weight is not tile.data:
+            self.recorder.run(lambda: weight.copy_(tile.data))
+        if out.dtype == x.dtype:
+            self.recorder.run(lambda: torch.mm(x, weight.T, out=out))
+        else:
+            self.recorder.run(lambda: out.copy_(x @ weight.T))
+
+
+def _head_size(size: int) -> Constant:
+    if size > MAX_HEAD_SIZE:
+        raise ValueError(
+            f"the CPU kernels take heads of up to {MAX_HEAD_SIZE} channels, not {size}"
+        )
+    return Constant(size)

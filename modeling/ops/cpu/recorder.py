@@ -1,0 +1,44 @@
+"""The CPU's counterpart of a CUDA graph: a step's calls and the memory they use, kept to be run
+again."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from math import prod
+
+import torch
+from torch import Tensor
+
+
+class Recorder:
+    def __init__(self, recording: bool) -> None:
+        self.recording = recording
+        self.calls: list[Callable[[], object]] = []
+        self.constants: list[Tensor] = []
+        self.free: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def run(self, call: Callable[[], object]) -> None:
+        if self.recording:
+            self.calls.append(call)
+        else:
+            call()
+
+    def replay(self) -> None:
+        for call in self.calls:
+            call()
+
+    def constant(self, numbers: list[int]) -> Tensor:
+        table = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if self.recording:
+            self.constants.append(table)
+        return table
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Memory that returns to this recorder when the tensor dies, so every layer reuses the same
+        warm buffers."""
+        size = prod(shape) * dtype.itemsize
+        free = self.free[size]
+        memory = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
+        loan = memory.numpy()
+        weakref.finalize(loan, free.append, memory).atexit = False
+        return torch.from_numpy(loan).view(dtype).view(shape)

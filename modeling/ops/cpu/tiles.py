@@ -1,0 +1,229 @@
+"""The innermost loops: small blocks of a matrix product whose sums stay in vector registers."""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .launch import BFLOAT16
+from .simd import FLOATS, HAS_BF16_DOT, I8, I64, LANES, WORDS, Builder, Kinds, primitive
+
+ROWS = 4
+TOKENS = LANES // ROWS
+
+
+def is_paired(bits: int, bfloat16: bool) -> bool:
+    """Whether packed weights are multiplied two at a time: 128 plus a 4-bit level is a bfloat16
+    after one OR."""
+    return HAS_BF16_DOT and bits == 4 and bfloat16
+
+
+def _dot_products(
+    b: Builder,
+    count: int,
+    depth: ir.Value,
+    chunk: int,
+    add: Callable[..., list[ir.Value]],
+    out: ir.Value,
+    out_stride: ir.Value,
+) -> None:
+    """Run `add(sums, chunk index, length if it is a partial chunk)` along `depth`, and write
+    [tokens, ROWS] totals."""
+    sums = [cgutils.alloca_once_value(b.ir, FLOATS(None)) for _ in range(count)]
+
+    def step(index: ir.Value, length: ir.Value) -> None:
+        for variable, value in zip(
+            sums, add([b.load(variable) for variable in sums], index, length)
+        ):
+            b.store(value, variable)
+
+    chunks, rest = b.udiv(depth, I64(chunk)), b.urem(depth, I64(chunk))
+    with cgutils.for_range(b.ir, chunks) as loop:
+        step(loop.index, None)
+    with b.if_then(b.icmp_signed(">", rest, I64(0))):
+        step(chunks, rest)
+    totals = b.totals([b.load(variable) for variable in sums])
+    for token in range(count // ROWS):
+        b.write(
+            b.at(out, b.mul(out_stride, I64(token))),
+            b.pick(totals, list(range(token * ROWS, (token + 1) * ROWS))),
+        )
+
+
+def _prefetch(
+    b: Builder,
+    rows: list[ir.Value],
+    index: ir.Value,
+    ahead: ir.Value,
+    pace: ir.Value,
+    read_once: bool,
+) -> None:
+    for row in rows:
+        b.prefetch(
+            b.at(b.bitcast(row, I8.as_pointer()), b.add(ahead, b.mul(index, pace))), read_once
+        )
+
+
+@primitive(lambda *_: types.void)
+def dot_tile(
+    b: Builder,
+    kinds: Kinds,
+    tokens: ir.Value,
+    rows: ir.Value,
+    x: ir.Value,
+    depth: ir.Value,
+    *rest: ir.Value,
+) -> None:
+    """out[t, r] = rows[r] . x[t], for a constant number of tokens.
+
+    Meanwhile prefetches from `ahead` bytes past each row, moving `pace` 64ths of a byte for each
+    byte read.
+    """
+    out, out_stride, ahead, pace = rest
+    tokens, row_kind, x_kind = kinds[0].literal_value, kinds[1].dtype.dtype, kinds[2].dtype
+    rows, inputs = (
+        cgutils.unpack_tuple(b.ir, rows),
+        [b.at(x, b.mul(depth, I64(t))) for t in range(tokens)],
+    )
+    in_pairs = row_kind == x_kind == BFLOAT16
+    chunk = 2 * LANES if in_pairs else LANES
+    pace = b.lshr(b.mul(pace, I64(chunk * row_kind.bitwidth // 8)), I64(6))
+    multiply = b.dot_pairs if in_pairs and HAS_BF16_DOT else b.fma
+
+    def operands(
+        pointer: ir.Value, kind: types.Type, index: ir.Value, length: ir.Value
+    ) -> list[ir.Value]:
+        stored = b.read(b.at(pointer, b.mul(index, I64(chunk))), chunk, length)
+        if not in_pairs:
+            return [b.widen(stored, kind)]
+        words = b.bitcast(stored, WORDS)
+        if HAS_BF16_DOT:
+            return [words]
+        return [
+            b.bitcast(half, FLOATS)
+            for half in (b.shl(words, WORDS(16)), b.and_(words, WORDS(-65536)))
+        ]
+
+    def add(sums: list[ir.Value], index: ir.Value, length: ir.Value) -> list[ir.Value]:
+        if not isinstance(kinds[7], types.Literal):
+            _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
+        right = [operands(pointer, x_kind, index, length) for pointer in inputs]
+        for r, row in enumerate(rows):
+            for part, left in enumerate(operands(row, row_kind, index, length)):
+                for t in range(tokens):
+                    sums[t * ROWS + r] = multiply(left, right[t][part], sums[t * ROWS + r])
+        return sums
+
+    _dot_products(b, tokens * ROWS, depth, chunk, add, out, out_stride)
+
+
+@primitive(lambda *_: types.void)
+def packed_tile(
+    b: Builder,
+    kinds: Kinds,
+    tokens: ir.Value,
+    rows: ir.Value,
+    x: ir.Value,
+    depth: ir.Value,
+    *rest: ir.Value,
+) -> None:
+    """`dot_tile` for packed rows of `depth` words, and an `x` that `arrange` has put in the order
+    of their fields."""
+    out, out_stride, ahead, pace, scales, x_stride = rest[:6]
+    tokens, bits, group_words, paired = (kinds[i].literal_value for i in (0, 10, 11, 12))
+    rows, scales = cgutils.unpack_tuple(b.ir, rows), cgutils.unpack_tuple(b.ir, scales)
+    scale_kind, fields = kinds[8].dtype.dtype, 32 // bits // (2 if paired else 1)
+    pace = b.lshr(b.mul(pace, I64(4 * LANES)), I64(6))
+
+    def field(words: ir.Value, i: int) -> ir.Value:
+        if paired:
+            return b.or_(b.and_(b.lshr(words, WORDS(4 * i)), WORDS(0x000F000F)), WORDS(0x43004300))
+        if i == fields - 1:
+            return b.sitofp(b.lshr(words, WORDS(32 - bits)), FLOATS)
+        # `arrange` undoes the shift.
+        return b.sitofp(b.and_(words, WORDS((1 << bits) - 1 << bits * i)), FLOATS)
+
+    def scale(pointer: ir.Value, index: ir.Value, length: ir.Value) -> ir.Value:
+        if group_words:
+            pointer = b.at(pointer, b.udiv(b.mul(index, I64(LANES)), I64(group_words)))
+        if not 0 < group_words < LANES:
+            return b.splat(b.widen(b.load(pointer), scale_kind))
+        stored = b.read(
+            pointer,
+            LANES // group_words,
+            None if length is None else b.udiv(length, I64(group_words)),
+        )
+        return b.widen(b.pick(stored, [lane // group_words for lane in range(LANES)]), scale_kind)
+
+    def add(sums: list[ir.Value], index: ir.Value, length: ir.Value) -> list[ir.Value]:
+        _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
+        chunk = b.at(x, b.mul(index, I64((fields + 1) * LANES)))
+        inputs = [b.at(chunk, b.mul(x_stride, I64(t))) for t in range(tokens)]
+        words = [b.read(b.at(row, b.mul(index, I64(LANES))), LANES, length) for row in rows]
+        # The levels' offset.
+        parts = [b.read(b.at(pointer, fields * LANES)) for pointer in inputs for _ in rows]
+        for i in range(fields):
+            right = [b.read(b.at(pointer, i * LANES)) for pointer in inputs]
+            for r, left in enumerate(field(row, i) for row in words):
+                for t in range(tokens):
+                    operand = b.bitcast(right[t], WORDS) if paired else right[t]
+                    parts[t * ROWS + r] = (b.dot_pairs if paired else b.fma)(
+                        left, operand, parts[t * ROWS + r]
+                    )
+        _prefetch(
+            b,
+            scales,
+            index,
+            I64(256),
+            I64(2 * LANES // (group_words or 1 << 30)),
+            read_once=tokens == 1,
+        )
+        factors = [scale(pointer, index, length) for pointer in scales]
+        return [
+            b.fma(part, factors[i % ROWS], total)
+            for i, (part, total) in enumerate(zip(parts, sums))
+        ]
+
+    _dot_products(b, tokens * ROWS, depth, LANES, add, out, out_stride)
+
+
+@primitive(lambda *_: types.void)
+def mix_tile(
+    b: Builder,
+    kinds: Kinds,
+    size: ir.Value,
+    weights: ir.Value,
+    weight_stride: ir.Value,
+    values: ir.Value,
+    *rest: ir.Value,
+) -> None:
+    """out[r] += weights[r] @ values for ROWS rows.
+
+    A row of `out` is `size`, a constant, rounded up to LANES.
+    """
+    value_stride, count, out = rest
+    size = kinds[0].literal_value
+    out_stride = -(-size // LANES) * LANES
+    for first in range(0, size, TOKENS * LANES):
+        offsets = range(first, min(first + TOKENS * LANES, size), LANES)
+        targets = [[b.at(out, r * out_stride + offset) for offset in offsets] for r in range(ROWS)]
+        sums = [
+            [cgutils.alloca_once_value(b.ir, b.read(target)) for target in row] for row in targets
+        ]
+        with cgutils.for_range(b.ir, count) as loop:
+            value = b.at(values, b.mul(loop.index, value_stride))
+            stored = [
+                b.read(b.at(value, o), LANES, I64(size - o) if size - o < LANES else None)
+                for o in offsets
+            ]
+            vectors = [b.widen(vector, kinds[3].dtype) for vector in stored]
+            for r, row in enumerate(sums):
+                weight = b.splat(
+                    b.load(b.at(weights, b.add(loop.index, b.mul(weight_stride, I64(r)))))
+                )
+                for variable, vector in zip(row, vectors):
+                    b.store(b.fma(weight, vector, b.load(variable)), variable)
+        for row_targets, row in zip(targets, sums):
+            for target, variable in zip(row_targets, row):
+                b.write(target, b.load(variable))

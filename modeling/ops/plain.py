@@ -1,0 +1,104 @@
+"""Every op in plain torch. These define what the Numba and Triton kernels must compute.
+
+Tokens are packed on one axis: `x` is [tokens, width] in the model's dtype, `residual` the same in
+float32, and Q, K and V are [tokens, heads, size].
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .sdpa import sdpa_attention
+from .spans import Spans
+from .weights import Destination, Matrix, NormWeights, Pairing, Rotation
+
+# A capture claims the device's random generator, so another thread's sampling has to wait for it.
+CAPTURE_LOCK = threading.Lock()
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def normalized(x: Tensor, eps: float) -> Tensor:
+    x = widened(x)
+    # No squared copy of x.
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
+    return x * torch.rsqrt(mean_square + eps)
+
+
+def rotated(x: Tensor, angles: Tensor, pairing: Pairing) -> Tensor:
+    """RoPE on [..., heads, size], by `angles` [..., cos/sin, size / 2]."""
+    cos, sin = angles[..., None, :].unbind(-3)
+    axis, shape = (-2, (2, -1)) if pairing == Pairing.HALVES else (-1, (-1, 2))
+    first, second = x.unflatten(-1, shape).unbind(axis)
+    turned_first = (first * cos).addcmul_(second, sin, value=-1).to(x.dtype)
+    turned_second = (second * cos).addcmul_(first, sin).to(x.dtype)
+    return torch.stack((turned_first, turned_second), axis).flatten(-2)
+
+
+class Ops:
+    """The fused ops of a decoder layer. Each backend overrides those it has kernels for."""
+
+    name = "torch"
+    # How much cache may stay allocated after a call so that the next can reuse the steps recorded
+    # over it.
+    spare_bytes = 0
+    prefill_chunk = 2048
+    is_asynchronous = False
+    # Above each of these numbers of tokens, an op may take other kernels.
+    size_steps: tuple[int, ...] = (1,)
+
+    def capture(self, run: Callable[["Ops"], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        """A function that repeats `run`'s ops on the same memory, without `run`'s Python."""
+        raise NotImplementedError
+
+    def torch_op(self, op: Callable[..., Tensor], *inputs: object) -> Tensor:
+        """Any torch computation, in a way that `capture` can see."""
+        return op(*inputs)
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: NormWeights) -> Tensor:
+        """Pre-norm: add `delta` to `residual` in place, and return the norm of the sum."""
+        if delta is not None:
+            residual += delta
+        return (normalized(residual, norm.eps) * norm.weight).to(norm.weight.dtype)
+
+    def norm_add(self, residual: Tensor, delta: Tensor, norm: NormWeights) -> Tensor:
+        """Post-norm: add the norm of `delta` to `residual` in place, and return the sum."""
+        residual += normalized(delta, norm.eps) * norm.weight
+        return residual.to(delta.dtype, copy=True)
+
+    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        """The products with several matrices, side by side."""
+        products = [
+            F.linear(x, tile.dense(x.dtype))
+            for matrix in matrices
+            for tile in matrix.tiles(x.dtype)
+        ]
+        return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        return (F.silu(widened(self.linear(x, [gate]))) * self.linear(x, [up])).to(x.dtype)
+
+    def rotate_store(
+        self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, to: Destination
+    ) -> Tensor:
+        """Norm and rotate Q and K, write K and V to their slots, and return Q."""
+
+        def prepared(x: Tensor, norm: NormWeights | None) -> Tensor:
+            if norm:
+                x = normalized(x, norm.eps) * norm.weight
+            if rotation.pairing:
+                x = rotated(x, rotation.angles, rotation.pairing)
+            return x.to(v.dtype)
+
+        q_norm, k_norm = rotation.norms or (None, None)
+        to.keys[to.slots] = prepared(k, k_norm)
+        to.values[to.slots] = v
+        return prepared(q, q_norm)
+
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+        return sdpa_attention(q, keys, values, spans, scale)

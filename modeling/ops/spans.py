@@ -1,0 +1,104 @@
+"""Which keys each piece of the packed queries sees."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tables(NamedTuple):
+    """Spans as int32 tensors, all views of `whole` so that one copy updates a recorded step."""
+
+    whole: Tensor
+    query_offsets: Tensor  # [spans + 1]
+    starts: Tensor  # [spans + 1]
+    lengths: Tensor
+    rows: Tensor  # cache row, and the span's bounds within that row
+    row_starts: Tensor
+    row_ends: Tensor
+    slots: Tensor  # [tokens], where each query's own key goes
+
+
+class Spans:
+    """Piece i has `queries[i]` tokens.
+
+    Its keys are `lengths[i]` slots from `starts[i]`, and end with its own.
+
+    A query sees the keys up to its own, at most `window` of them. With `capacity`, keys lie in
+    cache rows of that many slots; without, the pieces' keys lie end to end.
+    """
+
+    def __init__(
+        self,
+        queries: list[int],
+        lengths: list[int],
+        window: int | None = None,
+        starts: list[int] | None = None,
+        capacity: int = 0,
+    ) -> None:
+        self.queries, self.lengths, self.window, self.capacity = queries, lengths, window, capacity
+        self.starts = starts or [0, *accumulate(lengths)][:-1]
+        self.end = max(map(sum, zip(self.starts, lengths)))
+        self.placed: dict[torch.device, Tables] = {}
+
+    def check(self, q: Tensor, keys: Tensor, values: Tensor) -> None:
+        fits = len(q) == sum(self.queries) and min(self.starts) >= 0 and self.end <= len(keys)
+        fits = fits and all(
+            0 < queries <= length for queries, length in zip(self.queries, self.lengths)
+        )
+        fits = fits and q.shape[1] % keys.shape[1] == 0 and q.shape[2] == keys.shape[2]
+        fits = (
+            fits
+            and keys.shape == values.shape
+            and keys.stride() == values.stride()
+            and keys.stride(2) == 1
+        )
+        if not (
+            fits
+            and q.dtype == keys.dtype == values.dtype
+            and q.device == keys.device == values.device
+        ):
+            raise ValueError(
+                f"{q.dtype} queries {tuple(q.shape)} do not fit "
+                f"{keys.dtype} keys {tuple(keys.shape)}"
+            )
+
+    def columns(self) -> list[list[int]]:
+        row_size = self.capacity or self.end
+        row_starts = [start % row_size for start in self.starts]
+        ends = [start + length for start, length in zip(self.starts, self.lengths)]
+        return [
+            [0, *accumulate(self.queries)],
+            [*self.starts, self.end],
+            self.lengths,
+            [start // row_size for start in self.starts],
+            row_starts,
+            [start + length for start, length in zip(row_starts, self.lengths)],
+            [
+                slot
+                for end, queries in zip(ends, self.queries)
+                for slot in range(end - queries, end)
+            ],
+        ]
+
+    def on(self, device: torch.device) -> Tables:
+        if device not in self.placed:
+            columns = self.columns()
+            whole = staged(columns, device).to(device, non_blocking=device.type == "cuda")
+            self.placed[device] = Tables(whole, *whole.split([len(column) for column in columns]))
+        return self.placed[device]
+
+    def gather(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, "Spans"]:
+        """The same keys laid end to end."""
+        if not self.capacity:
+            return keys, values, self
+        pieces = [slice(start, start + length) for start, length in zip(self.starts, self.lengths)]
+        keys, values = (torch.cat([tensor[piece] for piece in pieces]) for tensor in (keys, values))
+        return keys, values, Spans(self.queries, self.lengths, self.window)
+
+
+def staged(columns: list[list[int]], device: torch.device) -> Tensor:
+    """The numbers in host memory that `device` can fetch without making the host wait."""
+    numbers = [number for column in columns for number in column]
+    return torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")

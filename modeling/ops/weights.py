@@ -1,0 +1,128 @@
+"""Weights as the kernels see them: views of the modules' own tensors, never copies."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TILE_ELEMENTS = 2 << 20
+
+
+class Matrix(NamedTuple):
+    """A linear map [rows, columns], in floating point or packed as compressed-tensors packs it.
+
+    Packed `data` is int32. Each word holds `32 / bits` consecutive columns, lowest bits first,
+    offset by `2 ** (bits - 1)`. Each `group` of columns in a row shares one of `scales`.
+    """
+
+    data: Tensor
+    scales: Tensor | None = None
+    bits: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.data.shape[1] * (32 // self.bits if self.bits else 1)
+
+    @property
+    def group(self) -> int:
+        return 0 if self.scales is None else self.columns // self.scales.shape[1]
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Matrices of one format can share a kernel launch."""
+        return (
+            self.data.dtype,
+            self.columns,
+            self.bits,
+            self.group,
+            None if self.scales is None else self.scales.dtype,
+        )
+
+    @property
+    def addresses(self) -> tuple[int, int]:
+        return self.data.data_ptr(), 0 if self.scales is None else self.scales.data_ptr()
+
+    def tiles(self, dtype: torch.dtype) -> list["Matrix"]:
+        """Blocks of rows to convert to `dtype` one at a time, so that no whole copy ever exists."""
+        if self.data.dtype == dtype:
+            return [self]
+        step = max(TILE_ELEMENTS // self.columns, 16)
+        blocks = [slice(top, top + step) for top in range(0, self.rows, step)]
+        return [
+            Matrix(self.data[b], None if self.scales is None else self.scales[b], self.bits)
+            for b in blocks
+        ]
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        if self.scales is None:
+            return self.data.to(dtype)
+        shifts = torch.arange(0, 32, self.bits, dtype=torch.int32, device=self.data.device)
+        levels = (self.data[..., None] >> shifts & (1 << self.bits) - 1) - (1 << self.bits - 1)
+        return (
+            (levels.view(self.rows, -1, self.group) * self.scales[..., None].float())
+            .flatten(1)
+            .to(dtype)
+        )
+
+    def check(self, x: Tensor) -> None:
+        """Kernels index raw memory, so a matrix that does not fit `x` must stop here."""
+        tensors = [self.data] if self.scales is None else [self.data, self.scales]
+        fits = all(
+            t.ndim == 2 and t.is_contiguous() and t.device == x.device and len(t) == self.rows
+            for t in tensors
+        )
+        if self.scales is None:
+            fits = fits and self.data.is_floating_point() and not self.bits
+        else:
+            fits = (
+                fits
+                and self.data.dtype == torch.int32
+                and self.group * self.scales.shape[1] == self.columns
+            )
+            fits = fits and is_supported_packing(self.bits, self.group, self.columns)
+        if not fits or self.columns != x.shape[-1]:
+            raise ValueError(
+                f"a {self.data.dtype} weight of shape {tuple(self.data.shape)} "
+                f"and strides {self.data.stride()} on "
+                f"{self.data.device} does not fit an input of shape {tuple(x.shape)} on {x.device}"
+            )
+
+
+def is_supported_packing(bits: int, group: int, columns: int) -> bool:
+    whole_groups = group == columns or (
+        group >= 16 and group.bit_count() == 1 and columns % group == 0
+    )
+    return bits in (4, 8) and whole_groups and columns * bits % 32 == 0
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Pairing(StrEnum):
+    """Which two channels of a head RoPE turns together."""
+
+    HALVES = "halves"  # i and i + size / 2
+    ADJACENT = "adjacent"  # 2i and 2i + 1
+
+
+class Rotation(NamedTuple):
+    """What happens to each head of Q and K before attention: a norm, RoPE, both or neither."""
+
+    angles: Tensor  # [tokens, cos/sin, size / 2] in float32
+    pairing: Pairing | None
+    norms: tuple[NormWeights, NormWeights] | None = None  # Q's and K's
+
+
+class Destination(NamedTuple):
+    """Buffers of [slots, heads, size], and the slot to which each token's key and value go."""
+
+    keys: Tensor
+    values: Tensor
+    slots: Tensor

@@ -1,0 +1,139 @@
+"""The CUDA path without a GPU: Triton's interpreter runs the kernels, and doubles stand in for flash and graphs.
+
+The interpreter's bfloat16 arithmetic is wrong, so these run in float16 and float32.
+"""
+
+from collections import Counter
+
+import op_cases
+import pytest
+import torch
+from doubles import Graphs
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stepping import assert_as_precise, stepwise_logits
+from tiny import ERNIE, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
+
+pytest.importorskip("triton")
+from exaone_ernie.modeling.ops.cuda import experts as cuda_experts
+from exaone_ernie.modeling.ops.cuda import ops as cuda_ops
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs the real thing"),
+    pytest.mark.usefixtures("no_grad"),
+]
+# The interpreter takes milliseconds for each program.
+SMALL = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+SMALL |= {"vocab_size": 512, "num_hidden_layers": 2}
+SETTINGS = {
+    HYBRID: SMALL | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4},
+    ERNIE: SMALL,
+    MOE: SMALL | {"moe_intermediate_size": 8, "moe_layer_end_index": 1},
+}
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    graphs, tiling = Graphs(cuda_ops.launch), cuda_ops.tiling
+    monkeypatch.setattr("exaone_ernie.modeling.engine.engine.kernels_for", lambda device: cuda_ops.CudaOps)
+    monkeypatch.setattr("exaone_ernie.modeling.cache.storage.SMALLEST_BUCKET", 4)
+    monkeypatch.setattr(cuda_ops, "record_graph", graphs.record)
+    for module in (cuda_ops, cuda_experts):
+        monkeypatch.setattr(module, "launch", graphs.launch)
+        monkeypatch.setattr(module, "tiling", lambda *args: tiling(*args) | {"BLOCK_N": 128, "BLOCK_K": 32})
+    return graphs
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("case", [c for c in op_cases.CASES if c is not op_cases.attend], ids=lambda c: c.__name__)
+def test_kernel_equals_its_plain_op(case, dtype):
+    @settings(max_examples=10)
+    @given(st.data())
+    def check(data):
+        case(op_cases.Trial(cuda_ops.CudaOps(), dtype, data.draw, largest=150))
+
+    check()
+
+
+@pytest.mark.parametrize("count", [1, 2, 140])
+def test_matrices_deeper_than_a_tile(count):
+    trial = op_cases.Trial(cuda_ops.CudaOps(), torch.float16, lambda _: 0)
+    x, matrices = trial.tensor(count, 1120), [trial.matrix(5, 1120, 4, 32), trial.matrix(3, 1120, 4, 32)]
+    trial.check(trial.ops.linear(x, matrices), op_cases.PLAIN.linear(x, matrices))
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_models_decode_exactly_in_float32(checkpoint, graphs, name):
+    folder, ids = checkpoint(name, **SETTINGS[name]), tokens(1, 9)
+    model = ours(folder, backend="triton")
+    assert_exact(stepwise_logits(model, ids, prompt=5), stock(folder)(ids).logits)
+    assert model.last_backend == ("triton", "sdpa", None) and not graphs.tapes
+
+
+@pytest.mark.parametrize("name", [HYBRID, MOE])
+def test_graphs_stay_right_as_the_cache_grows_and_wraps_and_serve_a_second_call(checkpoint, flash, graphs, name):
+    folder = checkpoint(name, **SETTINGS[name])
+    model, peer, recorded = ours(folder, torch.float16, backend="triton"), stock(folder, torch.float16), []
+    for ids in (tokens(1, 16), tokens(1, 16, seed=1)):
+        truth, got = stock(folder)(ids).logits, stepwise_logits(model, ids, prompt=3)
+        assert_as_precise(got, stepwise_logits(peer, ids, prompt=3), truth, prompt=3)
+        assert (got - truth).abs().max() < 0.02
+        recorded.append(len(graphs.tapes))
+    assert model.last_backend == ("triton", "flash", None)
+    assert 3 <= recorded[0] == recorded[1] and graphs.replays >= 26
+
+
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_the_loop_that_runs_ahead_stops_where_stock_does(checkpoint, flash, graphs, keeps_cache):
+    folder, batch = checkpoint(HYBRID, **SETTINGS[HYBRID]), left_padded([tokens(4), tokens(2, seed=1)])
+    model, peer = ours(folder, torch.float16, backend="triton"), stock(folder)
+    free = greedy(peer, **batch, count=9)
+    options = {"eos_token_id": [int(free[0, 5]), int(free[1, 11])], "return_dict_in_generate": keeps_cache, **batch}
+    got, wanted = greedy(model, **options), greedy(peer, **options)
+    if keeps_cache:
+        assert got.past_key_values.get_seq_length() == wanted.past_key_values.get_seq_length()
+        got, wanted = got.sequences, wanted.sequences
+    assert torch.equal(got, wanted) and (wanted[:, -2] == 0).any()
+
+
+def test_launches_in_a_step(checkpoint, flash, graphs):
+    """The double also fails the capture on any host read. FlashAttention's split-key decode is two launches."""
+
+    def launches(name, **settings):
+        model = ours(checkpoint(name, **SETTINGS[name] | settings), torch.float16, backend="triton")
+        stepwise_logits(model, tokens(1, 3), prompt=2)
+        counts = Counter(graphs.tapes[-1])
+        return counts.total() + counts["_flash_attention_forward"] + counts["with_kvcache"]
+
+    three_layers = {"num_hidden_layers": 3}
+    assert launches(ERNIE, **three_layers) - launches(ERNIE) == 9
+    assert launches(HYBRID, **three_layers, layer_types=["sliding_attention"] * 3) - launches(HYBRID) == 9
+    assert launches(MOE, **three_layers, moe_layer_end_index=2) - launches(MOE) == 13
+
+
+def test_graphs_are_bounded_and_dropped_when_the_model_changes(checkpoint, flash, graphs, monkeypatch):
+    monkeypatch.setattr(cuda_ops.CudaOps, "spare_bytes", 1200)
+    model, ids = ours(checkpoint(ERNIE, **SMALL), torch.float16), tokens(1, 12)
+    before = stepwise_logits(model, ids, prompt=5)
+    assert 0 < sum(storage.nbytes for storage in model.model.engine.surveys["model"][2].by_storage) <= 1200
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.data = -weight.data
+    moved = stepwise_logits(model, ids, prompt=9)
+    with model.model.norm.register_forward_hook(lambda *_: None):
+        plain = stepwise_logits(model, ids, prompt=9)
+        assert not model.model.engine.surveys["model"][2].by_storage
+    assert (moved - plain).abs().max() < 0.02 < (moved - before)[:, -1].abs().max()
+
+
+@pytest.mark.parametrize("when", ["at the check", "later"])
+def test_a_failed_capture_is_said_once_and_survived(checkpoint, flash, graphs, monkeypatch, said, when):
+    def fail(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    folder, ids = checkpoint(ERNIE, **SMALL), tokens(1, 6)
+    model = ours(folder, torch.float16)
+    if when == "later":
+        model(ids)
+    monkeypatch.setattr(cuda_ops, "record_graph", fail)
+    assert (stepwise_logits(model, ids, prompt=3) - stock(folder)(ids).logits).abs().max() < 0.02
+    assert len(said) == 1 and "stream is capturing" in said[0]

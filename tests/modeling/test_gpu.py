@@ -1,0 +1,119 @@
+"""The real CUDA path. Nothing here runs without an NVIDIA GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import op_cases
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
+from tiny import FAMILIES, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
+
+from exaone_ernie.modeling.ops import flash as attention_flash
+
+pytestmark = pytest.mark.gpu
+ON_GPU = {"device_map": "cuda"}
+
+
+def batch():
+    return {key: value.cuda() for key, value in left_padded([tokens(30), tokens(7, seed=1)]).items()}
+
+
+@pytest.fixture(params=["torch", "package"])
+def real_flash(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(attention_flash, "flash_package", lambda: None)
+    elif attention_flash.flash_package() is None:
+        pytest.skip("flash-attn is not installed")
+
+
+@pytest.mark.parametrize("case", [c for c in op_cases.CASES if c is not op_cases.attend], ids=lambda c: c.__name__)
+def test_kernel_equals_its_plain_op(case):
+    from exaone_ernie.modeling.ops.cuda.ops import CudaOps
+
+    @settings(max_examples=4)  # each new size is a compilation
+    @given(st.data())
+    def check(data):
+        case(op_cases.Trial(CudaOps(), torch.bfloat16, data.draw, "cuda"))
+
+    check()
+
+
+def test_flash_equals_the_definition(real_flash):
+    class Flash:
+        attend = staticmethod(attention_flash.flash_attention)
+
+    @given(st.data())
+    def check(data):
+        op_cases.attend(op_cases.Trial(Flash, torch.bfloat16, data.draw, "cuda"), sizes=(64, 128))
+
+    check()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_graphs_err_no_more_than_stock(checkpoint, real_flash, small_buckets, no_grad, name):
+    folder, ids = checkpoint(name), tokens(2, 48).cuda()
+    model = with_fixed_experts(ours(folder, torch.bfloat16, backend="triton", **ON_GPU))
+    stocks = stepwise_logits(with_fixed_experts(stock(folder, torch.bfloat16, **ON_GPU)), ids)
+    truth = with_fixed_experts(stock(folder))(ids.cpu()).logits
+    for _ in range(2):
+        assert_as_precise(stepwise_logits(model, ids), stocks, truth)
+    recordings = model.model.engine.surveys["model"][2]
+    assert model.last_backend == ("triton", "flash", None) and recordings.works and recordings.by_storage
+
+
+@pytest.mark.parametrize("name", [HYBRID, MOE])
+def test_float32_equals_stock(checkpoint, no_grad, name):
+    model, peer = ours(checkpoint(name), backend="triton", **ON_GPU), stock(checkpoint(name), **ON_GPU)
+    assert_exact(stepwise_logits(model, tokens(1, 40).cuda()), peer(tokens(1, 40).cuda()).logits)
+    for options in ({"eos_token_id": list(range(3, 40))}, {"do_sample": True, "top_p": 0.9}):
+        answers = [(torch.manual_seed(0), greedy(m, **batch(), **options))[1] for m in (model, peer)]
+        assert torch.equal(*answers)
+
+
+def test_the_decode_step_never_waits_for_the_device(checkpoint, no_grad, monkeypatch):
+    from exaone_ernie.modeling.generation.loop import Loop
+
+    def strict(*args, step=Loop.step):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    model = ours(checkpoint(MOE), torch.bfloat16, backend="triton", **ON_GPU)
+    first = greedy(model, **batch())
+    monkeypatch.setattr(Loop, "step", strict)
+    assert torch.equal(greedy(model, **batch()), first)
+
+
+def test_two_threads_sample_on_one_model(checkpoint):
+    model = ours(checkpoint(HYBRID), torch.bfloat16, backend="triton", **ON_GPU)
+    with ThreadPoolExecutor(2) as pool:
+        answers = list(pool.map(lambda _: greedy(model, **batch(), do_sample=True, top_k=1), range(4)))
+    assert all(torch.equal(answer[:, :33], answers[0][:, :33]) for answer in answers)
+
+
+@pytest.mark.parametrize("name", [HYBRID, MOE])
+def test_gradients_through_flash(checkpoint, real_flash, name):
+    def flat(load, dtype):
+        model, ids = load(checkpoint(name), dtype, **ON_GPU).train(), tokens(4, 64).cuda()
+        model(ids, labels=ids).loss.backward()
+        return [weight.grad.float() for weight in model.parameters() if weight.grad is not None]
+
+    truth = flat(stock, torch.float32)
+    got, peer = (
+        torch.stack(
+            [(g - t).norm() / t.norm() for g, t in zip(flat(load, torch.bfloat16), truth, strict=True)]
+        ).median()
+        for load in (ours, stock)
+    )
+    assert got <= 1.25 * peer
+
+
+def test_a_model_split_between_gpu_and_cpu_calls_its_offloaded_modules(checkpoint, no_grad):
+    places = {"model.embed_tokens": 0, "lm_head": 0, "model.norm": 0, "model.rotary_emb": 0}
+    model = ours(checkpoint(MOE), device_map=places | {f"model.layers.{i}": "cpu" if i % 2 else 0 for i in range(4)})
+    assert torch.equal(greedy(model, **batch()), greedy(stock(checkpoint(MOE), **ON_GPU), **batch()))
+    assert model.last_backend.kernels == "triton" and "model.layers.0" in model.last_backend.reason
