@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 
@@ -64,9 +65,8 @@ class KernelPlan(Plan):
         def compute(
             work: Pass, kernels: CheckedOps, x: Tensor, angles: Tensor, records: Records
         ) -> Tensor:
-            step = KernelStep(
-                angles, self.kind, work._replace(records=records), self.survey, kernels
-            )
+            work = work._replace(records=records)
+            step = KernelStep(angles, self.kind, work, self.survey, kernels)
             hidden = self.stack.run(x, step)
             return hidden if head is None else kernels.linear(hidden, [head])
 
@@ -74,13 +74,11 @@ class KernelPlan(Plan):
         x, angles = x.contiguous(), angles.to(x.device).contiguous()
         # SDPA takes the number of keys from Python, where a recording would freeze it.
         is_recordable = self.kind in (AttentionKind.NUMBA, AttentionKind.FLASH)
-        is_recordable = is_recordable and not (self.survey.obstacle or work.padding)
-        if not (
-            is_recordable and isinstance(context, OwnContext) and self.recordings.suits(context)
-        ):
+        is_recordable &= not (self.survey.obstacle or work.padding)
+        if not (is_recordable and self.recordings.suits(context)):
             return compute(work, self.kernels(), x, angles, records)
         weights = head and (head.addresses, head.rows, head.format)
         kind = self.kind, tuple(context.windows), tuple(records), weights
-        inputs = Inputs(x, angles, context, records)
-        out = self.recordings.run(partial(compute, Pass(context)), kind, self.kernels(), inputs)
+        inputs = Inputs(x, angles, cast(OwnContext, context), records)
+        out = self.recordings.run(partial(compute, Pass(context)), kind, self.kernels, inputs)
         return out if work.keep is None else out[:, work.keep.to(out.device)]

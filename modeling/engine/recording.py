@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..cache.context import OwnContext
+from ..cache.context import Context, OwnContext
 from ..cache.storage import Spares, Storage
 from ..ops.plain import Ops
 from ..ops.spans import staged
@@ -71,19 +71,24 @@ class Recordings:
     def __del__(self) -> None:
         self.spares.close()
 
-    def suits(self, context: OwnContext) -> bool:
+    def suits(self, context: Context) -> bool:
+        if not isinstance(context, OwnContext):
+            return False
         queries = context.spans_of(0).queries
         is_small = min(queries) == max(queries) <= MOST_QUERIES and sum(queries) <= MOST_TOKENS
         return self.works and context.is_decoding and is_small
 
-    def run(self, compute: Compute, kind: Hashable, kernels: CheckedOps, inputs: Inputs) -> Tensor:
+    def run(
+        self, compute: Compute, kind: Hashable, checked: Callable[[], CheckedOps], inputs: Inputs
+    ) -> Tensor:
         """`kind` tells apart the passes that `compute` may stand for."""
-        unrecorded = partial(compute, kernels, inputs.x, inputs.angles, inputs.records)
         storage, queries = inputs.context.storage, inputs.context.spans_of(0).queries
         key = kind, len(queries), queries[0], torch.get_num_threads()
         recordings = self.by_storage.setdefault(storage, {})
         recording = recordings.pop(key, None)
         if recording is None or recording.addresses != _addresses(storage):
+            kernels = checked()
+            unrecorded = partial(compute, kernels, inputs.x, inputs.angles, inputs.records)
             # The first of its size runs unrecorded too, which checks its kernels and its replay.
             size = kind, kernels.size_class(sum(queries)), queries[0] > 1
             wanted = None if size in self.rehearsed else unrecorded()

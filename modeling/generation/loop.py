@@ -1,5 +1,6 @@
 """The decode loop for greedy search and ordinary sampling."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -22,6 +23,7 @@ from ..private import CACHE
 from .sampling import Chooser
 
 Generated: TypeAlias = Tensor | GenerateDecoderOnlyOutput
+ANGLES_AHEAD = 32
 
 
 class Request(NamedTuple):
@@ -73,6 +75,7 @@ class Loop:
             last_real = latest(request.mask[:, -positions.shape[1] :].bool())[:, -1:]
             positions = positions.gather(1, last_real.clamp(min=0).to(positions.device))
         self.next_positions = positions[:, -1:] + 1
+        self.coming_angles = deque[Tensor]()
         # Tokens of each row that belong to earlier documents.
         self.unseen = [0] * len(positions)
         if getattr(self.cache, "holds_documents", False):
@@ -82,10 +85,9 @@ class Loop:
             ]
 
     def advance(
-        self, tokens: Tensor, positions: Tensor, rows: Sequence[int], columns: Sequence[int]
-    ) -> tuple[Tensor, Tensor, OwnContext]:
-        """What a pass needs that continues these rows with `tokens` [rows, count], from these
-        columns."""
+        self, tokens: Tensor, rows: Sequence[int], columns: Sequence[int]
+    ) -> tuple[Tensor, OwnContext]:
+        """The inputs that continue these rows, from these columns, with `tokens` [rows, count]."""
         count = tokens.shape[1]
         pieces = [
             Piece(row, range(column, column + count), len(self.store.rows[row]) - self.unseen[row])
@@ -94,8 +96,7 @@ class Loop:
         x = self.embed(tokens.view(1, -1))
         if self.plan.has_moved():
             self.plan = self.decoder.plan(x)
-        angles = angles_at(self.decoder.rotary_emb, positions.view(1, -1), x.device)
-        return x, angles, OwnContext(self.store, pieces)
+        return x, OwnContext(self.store, pieces)
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedding = self.decoder.embed_tokens
@@ -104,12 +105,17 @@ class Loop:
 
     def step(self, tokens: Tensor, rows: list[int], index: Tensor | None) -> Tensor:
         """The logits after one more token in each of these rows. The step does not count yet."""
-        positions, self.next_positions = self.next_positions, self.next_positions + 1
+        if not self.coming_angles:
+            # Dynamic RoPE would take the last of these positions for the length of the text.
+            ahead = 1 if self.decoder.config.rope_follows_length else ANGLES_AHEAD
+            positions = self.next_positions + torch.arange(ahead, device=self.next_positions.device)
+            angles = angles_at(self.decoder.rotary_emb, positions, self.next_positions.device)
+            self.coming_angles += angles.transpose(0, 1).contiguous().split(1)
+            self.next_positions = positions[:, -1:] + 1
+        angles = self.coming_angles.popleft()
         if index is not None:
-            tokens, positions = tokens[index], positions[index.to(positions.device)]
-        x, angles, context = self.advance(
-            tokens[:, None], positions, rows, [self.store.width] * len(rows)
-        )
+            tokens, angles = tokens[index], angles[:, index.to(angles.device)]
+        x, context = self.advance(tokens[:, None], rows, [self.store.width] * len(rows))
         # With the head inside it, the recorded step is all of the model.
         head = plain_matrix(self.model.lm_head, x) if self.plan.reason is None else None
         out = self.plan.run(x, angles, Pass(context), head)[0]

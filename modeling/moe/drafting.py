@@ -85,9 +85,8 @@ class DraftingLoop(Loop):
         lasts = [self.answers[row].ids.shape[1] - 1 for row in rows]
         ahead = torch.tensor(lasts)[:, None] - self.prompt + torch.arange(tokens.shape[1])
         positions = self.next_positions[rows] + ahead.to(self.next_positions.device)
-        x, angles, context = self.advance(
-            tokens, positions, rows, [self.earlier + last for last in lasts]
-        )
+        x, context = self.advance(tokens, rows, [self.earlier + last for last in lasts])
+        angles = angles_at(self.decoder.rotary_emb, positions.view(1, -1), x.device)
         return self.plan.run(x, angles, Pass(context))[0].unflatten(0, tokens.shape)
 
     def extend(self, answer: Answer, logits: Tensor) -> int:

@@ -49,6 +49,7 @@ class CpuOps(Ops):
     """One instance serves one forward pass, on one thread."""
 
     name = "numba"
+    spare_bytes = 64 << 20
     size_steps = (1, 63, 191)
 
     def __init__(self, recording: bool = False) -> None:

@@ -9,6 +9,9 @@ from math import prod
 import torch
 from torch import Tensor
 
+# The allocator reuses blocks up to this size by itself. Larger ones come back as fresh pages.
+SMALL_BYTES = 64 << 10
+
 
 class Recorder:
     def __init__(self, recording: bool) -> None:
@@ -37,6 +40,8 @@ class Recorder:
         """Memory that returns to this recorder when the tensor dies, so every layer reuses the same
         warm buffers."""
         size = prod(shape) * dtype.itemsize
+        if size <= SMALL_BYTES and not self.recording:
+            return torch.empty(shape, dtype=dtype, device="cpu")
         free = self.free[size]
         memory = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
         loan = memory.numpy()
