@@ -69,7 +69,7 @@ def speed(results: Results, title: str, folder: Path, rounds: int) -> None:
     results.add(f"{title}: decode", compare("decode", decode, 2 * rounds - 1))
     for prompt in (256, 2048):
         operations = measure.operations_per_token(ours, prompt)
-        trials = contenders(ours, llama, 1, prompt, 1) | {"limit": lambda work=operations: gemm() / work}
+        trials = contenders(ours, llama, 1, prompt, 1) | {"float32 GEMM": lambda work=operations: gemm() / work}
         results.add(
             f"{title}: prefill {prompt}",
             compare("prefill", trials, *((rounds,) if prompt == 256 else (min(rounds, 2), False))),
