@@ -20,6 +20,8 @@ from ..modeling.checkpoint.code import (
     auto_map,
     check_replaceable,
     is_unedited,
+    our_module,
+    renewed_auto_map,
 )
 from ..modeling.checkpoint.files import CONFIG
 from ..modeling.hf.saving import replace_files, write_files
@@ -79,9 +81,7 @@ def _renew(model: str | Path, branch: str | None) -> Changes:
     if source.folder:
         staging = Path(tempfile.mkdtemp(dir=source.folder, prefix=".renewing-"))
         write_files(changes.written, staging)
-        replace_files(source.folder, staging, list(changes.written))
-        for name in changes.deleted:
-            (source.folder / name).unlink(missing_ok=True)
+        replace_files(source.folder, staging, list(changes.written), changes.deleted)
         return changes
     additions = [CommitOperationAdd(name, text.encode()) for name, text in changes.written.items()]
     deletions = [CommitOperationDelete(name, is_folder=False) for name in changes.deleted]
@@ -98,8 +98,7 @@ def _renew(model: str | Path, branch: str | None) -> Changes:
 def _changes(source: Source) -> Changes:
     settings = source.config()
     config, pointers = parse_config(settings), settings.get("auto_map") or {}
-    module, _, model_class = str(pointers.get("AutoModel", "")).rpartition(".")
-    if not model_class.startswith("Flash"):
+    if (module := our_module(pointers)) is None:
         raise ValueError(f"{source.source} has no code of ours to renew; use `build` or `push`")
     code = code_files(config)
     for name, text in code.items():
@@ -112,24 +111,15 @@ def _changes(source: Source) -> Changes:
                     f"{name} was edited, and renewing would lose that; move it away first"
                 )
 
-    ours = {
-        key: value for key, value in auto_map(type(config)).items() if _is_ours(pointers.get(key))
-    }
     written = dict(code)
-    if pointers | ours != pointers:
-        written[CONFIG] = as_json(settings | {"auto_map": pointers | ours})
+    if (renewed := renewed_auto_map(pointers, type(config))) != pointers:
+        written[CONFIG] = as_json(settings | {"auto_map": renewed})
     deleted = _outdated(source, set(code))
     if card := _renewed_card(source, set(code), deleted):
         written[CARD] = card
     return Changes(
         {n: text for n, text in written.items() if _content(source, n) != text.encode()}, deleted
     )
-
-
-def _is_ours(pointer: str | None) -> bool:
-    """An entry of `auto_map` may be the user's own class."""
-    module = f"{(pointer or MODEL_MODULE).rpartition('--')[2].partition('.')[0]}.py"
-    return module in FLAT_FILES or bool(CODE_FILE.fullmatch(module))
 
 
 def _outdated(source: Source, current: set[str]) -> list[str]:

@@ -224,7 +224,7 @@ def bundled(part: str, modules: list[Module]) -> str:
             [_banner(module) + module.body() for module in modules],
         )
     text = "\n\n\n".join([f'"""{docstring}"""\n\n{merged_imports(modules)}', *bodies]) + "\n"
-    return HEADER.format(version=__version__) + sealed(text)
+    return sealed(HEADER.format(version=__version__), text)
 
 
 def _banner(module: Module) -> str:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import PushToHubMixin
 
 from ..bundle import code_files
-from ..checkpoint.code import CODE_FILE, auto_map, check_replaceable, is_unedited
+from ..checkpoint.code import CODE_FILE, check_replaceable, is_unedited, renewed_auto_map
 
 HUB_OPTIONS = ("private", "commit_message", "commit_description", "create_pr", "revision")
 # A shard, an index or a single file. The groups say which set of weights it belongs to.
@@ -40,7 +40,8 @@ class SavesWithCode(PreTrainedModel):
         for name, text in code.items():
             if (folder / name).exists():
                 check_replaceable(str(folder / name), (folder / name).read_bytes(), text)
-        self.config.auto_map = auto_map(self.config_class)
+        pointers = getattr(self.config, "auto_map", None) or {}
+        self.config.auto_map = renewed_auto_map(pointers, self.config_class)
         folder.mkdir(parents=True, exist_ok=True)
         if kwargs.get("distributed_checkpoint"):  # every rank writes, so they cannot each stage
             super().save_pretrained(folder, **kwargs)
@@ -68,7 +69,8 @@ class SavesWithCode(PreTrainedModel):
             shutil.rmtree(staging)
             raise
         saved = [path.name for path in staging.iterdir()]
-        replace_files(folder, staging, saved)
+        outdated = [path.name for path in folder.iterdir() if _is_outdated(path, saved)]
+        replace_files(folder, staging, saved, outdated)
         return saved
 
 
@@ -89,15 +91,13 @@ def write_files(files: dict[str, str], folder: Path) -> None:
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def replace_files(folder: Path, staging: Path, names: list[str]) -> None:
+def replace_files(folder: Path, staging: Path, names: list[str], outdated: list[str]) -> None:
     """The file that leads a loader to the weights goes first and comes back last.
 
     So if the process is killed in between, the folder is refused, and `staging` has the rest.
     """
     previous = staging / "previous"
-    old = [
-        path.name for path in folder.iterdir() if path.name in names or _is_outdated(path, names)
-    ]
+    old = [path.name for path in folder.iterdir() if path.name in (*names, *outdated)]
     moves = [(folder / name, previous / name) for name in sorted(old, key=_is_entry, reverse=True)]
     moves += [(staging / name, folder / name) for name in sorted(names, key=_is_entry)]
     begun = 0

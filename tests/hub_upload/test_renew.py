@@ -93,6 +93,21 @@ def test_old_files_stay_if_the_users_code_needs_them(format_1):
     assert "reward.Reward" in (repo / "config.json").read_text()
 
 
+def test_renewing_only_the_auto_map_keeps_the_code(source, tmp_path):
+    repo = build(source, tmp_path / "repo")
+    before, pointers = contents(repo), json.loads((repo / "config.json").read_bytes())["auto_map"]
+    edit_json(repo / "config.json", auto_map={"AutoModel": pointers["AutoModel"]})
+    assert main(["renew", str(repo)]) == 0 and contents(repo) == before
+
+
+def test_a_save_keeps_the_users_own_auto_classes(source, tmp_path):
+    repo, mine = build(source, tmp_path / "repo"), {"AutoModelForSequenceClassification": "reward.Reward"}
+    pointers = json.loads((repo / "config.json").read_bytes())["auto_map"] | mine
+    edit_json(repo / "config.json", auto_map=pointers)
+    ours(repo).save_pretrained(repo)
+    assert json.loads((repo / "config.json").read_bytes())["auto_map"] == pointers
+
+
 @pytest.mark.parametrize("age", ["old", "new"])
 def test_edited_code_is_not_replaced(format_1, source, capsys, age):
     repo = format_1 / "saved" if age == "old" else build(source, format_1 / "new")

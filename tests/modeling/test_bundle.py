@@ -30,6 +30,7 @@ def test_a_repo_has_few_files_each_with_our_name_version_and_licence(checkpoint,
         assert path.name.startswith("exaone_ernie_") and is_unedited(path.read_bytes())
         assert text.startswith(f"# exaone-ernie {exaone_ernie.__version__}\n") and "Apache License" in text[:400]
         assert not is_unedited(path.read_bytes() + b"#")
+        assert not is_unedited(path.read_bytes().replace(b"\n", b"\nimport mine\n", 1))
     listed = re.findall(r"^\| \[(\S+\.py)\]", (repo / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert listed == list(published(name)) and sorted(listed) == [path.name for path in files]
 
