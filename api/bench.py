@@ -1,9 +1,7 @@
 """`exaone-ernie bench`: prefill, decode and peak memory beside stock and the hardware's limit."""
 
 import json
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from typing import NamedTuple
 
 import torch
@@ -40,13 +38,6 @@ def _peak(is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens:
     return measure.peak_memory(model.device)
 
 
-def peak_in_own_process(
-    is_stock: bool, subject: Subject, batch: int, prompt: int, new_tokens: int
-) -> int | None:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_peak, is_stock, subject, batch, prompt, new_tokens).result()
-
-
 def bench(
     model: str,
     layers: int | None = None,
@@ -69,8 +60,8 @@ def bench(
         torch.cuda.empty_cache()
     for name in ("ours", "stock"):
         if name in report:
-            report[name]["peak_bytes"] = peak_in_own_process(
-                name == "stock", subject, batch, prompt_tokens, new_tokens
+            report[name]["peak_bytes"] = measure.in_new_process(
+                _peak, name == "stock", subject, batch, prompt_tokens, new_tokens
             )
     report = {
         "model": model, "random_weights": is_shape(model), "dtype": dtype, "batch": batch,
@@ -119,7 +110,7 @@ def table(report: Json) -> str:
         "",
         f"{'':14}{'prefill tok/s':>15}{'decode tok/s':>15}{'peak MB':>10}",
     ]
-    for name in ("ours", "stock", "limit"):
+    for name in ("ours", "stock"):
         if row := report.get(name):
             peak = f"{row['peak_bytes'] / 1e6:10.0f}" if "peak_bytes" in row else ""
             lines.append(f"{name:14}{row['prefill']:15.1f}{row['decode']:15.1f}{peak}")
@@ -132,8 +123,9 @@ def table(report: Json) -> str:
         lines.append("stock cannot run these weights as they are stored")
     lines += [
         "",
-        f"The limits are torch's GEMM ({limit['gemm_per_second'] / 1e9:.0f} GFLOP/s, "
-        "in float32 on a CPU) "
-        f"and reading each weight once a step ({limit['bytes_per_second'] / 1e9:.0f} GB/s).",
+        f"Reading each weight once a step, at {limit['bytes_per_second'] / 1e9:.0f} GB/s, "
+        f"limits decode to {limit['decode']:.1f} tokens a second.",
+        f"At the rate of torch's GEMM, {limit['gemm_per_second'] / 1e9:.0f} GFLOP/s "
+        f"(float32 on a CPU), prefill would reach {limit['prefill']:.1f}.",
     ]
     return "\n".join(lines)

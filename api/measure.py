@@ -5,7 +5,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, TypeVar
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import psutil
 import torch
@@ -14,6 +16,8 @@ from transformers import PreTrainedModel
 from transformers.generation import BaseStreamer
 
 K = TypeVar("K", bound=Hashable)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Speed(NamedTuple):
@@ -94,6 +98,12 @@ def seconds(work: Callable[[], object], device: torch.device | None = None) -> f
     if device is not None and device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter() - start
+
+
+def in_new_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For a peak of memory or a cold start that owes nothing to what ran before."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 def bandwidth_probe(device: torch.device) -> Callable[[], float]:

@@ -6,8 +6,7 @@ Linux only. Needs 60 GB of disk. Each part runs in a new process, with the check
 import mmap
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +90,6 @@ def pack(source: Path, out: Path) -> dict[str, float]:
     return {"seconds": seconds, "resident GB": measure.peak_memory(CPU) / 1e9}
 
 
-def in_new_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def memory_bandwidth() -> float:
     return measure.interleaved({"memory": measure.bandwidth_probe(CPU)}, 5)["memory"] / 1e9
 
@@ -106,15 +100,15 @@ def main() -> None:
     packed = source.with_name(f"{NAME}-4bit")
     evict(source)
     disk, memory = disk_bandwidth(source) / 1e9, memory_bandwidth()
-    figures = in_new_process(generate, source, time.time())
+    figures = measure.in_new_process(generate, source, time.time())
     floor = figures["GB from disk a token"] / disk + figures["GB used a token"] / memory
     limits = {"disk GB/s": disk, "memory GB/s": memory, "times the floor": 1 / figures["tokens a second"] / floor}
     results.add("bfloat16", figures | limits | {"machine GB": psutil.virtual_memory().total / 1e9})
     if not packed.exists():
-        results.add("quantising", in_new_process(pack, source, packed))
+        results.add("quantising", measure.in_new_process(pack, source, packed))
     evict(source), evict(packed)
-    results.add("4-bit", in_new_process(generate, packed, time.time()) | {"memory GB/s": memory_bandwidth()})
-    results.add("4-bit, drafting", in_new_process(draft, packed))
+    results.add("4-bit", measure.in_new_process(generate, packed, time.time()) | {"memory GB/s": memory_bandwidth()})
+    results.add("4-bit, drafting", measure.in_new_process(draft, packed))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM
@@ -11,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.hub_upload.build import build
-from exaone_ernie.measure import peak_memory, seconds, time_generate
+from exaone_ernie.measure import in_new_process, peak_memory, seconds, time_generate
 
 
 def first_call(repo: Path, is_ours: bool) -> dict[str, float]:
@@ -29,8 +27,7 @@ def main() -> None:
             os.environ["HF_MODULES_CACHE"] = str(Path(temporary, "modules"))  # where the kernels are cached
             repo = build(checkpoint(arguments.work, *shape), Path(temporary, "repo"))
             for case in ("cold", "cached", "stock"):
-                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                    results.add(f"{title}: {case}", pool.submit(first_call, repo, case != "stock").result())
+                results.add(f"{title}: {case}", in_new_process(first_call, repo, case != "stock"))
 
 
 if __name__ == "__main__":

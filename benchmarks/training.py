@@ -1,15 +1,13 @@
 """One training step beside stock's, on a CPU with random bfloat16 weights. Each peak comes from its own process."""
 
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import exaone_ernie
 from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
-from exaone_ernie.measure import interleaved, peak_memory, seconds
+from exaone_ernie.measure import in_new_process, interleaved, peak_memory, seconds
 from exaone_ernie.subjects import stock_twin
 
 
@@ -39,10 +37,7 @@ def main() -> None:
     arguments = parser(__doc__, "training").parse_args()
     results, rounds = Results(arguments.out), min(arguments.rounds, 3)
     dense = checkpoint(arguments.work, *SHAPES["ERNIE 0.3B"])
-    peaks = {}
-    for name in ("ours", "stock"):
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            peaks[name] = pool.submit(peak, dense, name, 4096).result()
+    peaks = {name: in_new_process(peak, dense, name, 4096) for name in ("ours", "stock")}
     results.add("ERNIE 0.3B, 4096 tokens: peak MB", peaks)
     trials = {name: partial(step, trainable(dense, name), 4096) for name in peaks}
     results.add("ERNIE 0.3B, 4096 tokens: seconds", interleaved(trials, rounds, warm_up=False))

@@ -1,9 +1,7 @@
 """Ragged batches, many requests, long context and drafted tokens, on a CPU with random bfloat16 weights."""
 
 import copy
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 import exaone_ernie
 from common import CPU, SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
-from exaone_ernie.measure import interleaved, peak_memory, seconds, time_generate
+from exaone_ernie.measure import in_new_process, interleaved, peak_memory, seconds, time_generate
 from exaone_ernie.subjects import stock_twin
 
 NARROW = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -89,8 +87,7 @@ def long_context(folder: Path) -> dict[str, float]:
     figures = {}
     for name in ("ours", "stock"):
         for length in (3000, 30000):
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                figures[f"{name}, {length}"] = pool.submit(extra_memory, folder, length, name == "stock").result()
+            figures[f"{name}, {length}"] = in_new_process(extra_memory, folder, length, name == "stock")
     return figures
 
 

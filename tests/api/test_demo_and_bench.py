@@ -26,7 +26,7 @@ def test_bench_reports_ours_stock_and_the_limit(checkpoint, capsys):
     # A process with torch takes over 100 MB. This one's peak also holds the bandwidth probe's gigabyte.
     peaks = [report[row]["peak_bytes"] for row in ("ours", "stock")]
     assert all(100e6 < peak < measure.peak_memory(torch.device("cpu")) - 500e6 for peak in peaks)
-    assert f"{peaks[1] / 1e6:.0f}\nlimit" in bench.table(report) and "ours / stock" in bench.table(report)
+    assert f"{peaks[1] / 1e6:.0f}\nours / stock" in bench.table(report)
 
 
 def test_drawn_weights_are_those_of_the_written_checkpoint_and_stock_shares_them(checkpoint, monkeypatch, no_grad):
