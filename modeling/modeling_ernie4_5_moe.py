@@ -42,7 +42,7 @@ class FlashErnie4_5_MoeLayer(GradientCheckpointingLayer):
 
     def forward(self, hidden_states: Hidden, step: Step) -> Hidden:
         x = step.norm(self.input_layernorm, hidden_states)
-        x = self.self_attn(x, step)[0]
+        x = self.self_attn(x, step=step)[0]
         hidden_states = step.add(hidden_states, x)
 
         x = step.norm(self.post_attention_layernorm, hidden_states)

@@ -48,7 +48,7 @@ class FlashExaone4Layer(GradientCheckpointingLayer):
         self.post_feedforward_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, hidden_states: Hidden, step: Step) -> Hidden:
-        x = self.self_attn(step.read(hidden_states), step)[0]
+        x = self.self_attn(step.read(hidden_states), step=step)[0]
         hidden_states = step.add_normed(hidden_states, self.post_attention_layernorm, x)
 
         x = step.call(self.mlp, step.read(hidden_states))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property, wraps
 from pathlib import Path
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -86,8 +86,7 @@ def mentioned_by(function: Callable[..., object]) -> object:
 
 # These need no check.
 HARMLESS = {
-    "_hf_hook": "accelerate's wrappers would count as the user's, which is only slower",
-    "_is_hooked": "and so would those of a parallel plan",
+    "_old_forward": "accelerate's wrappers would count as the user's, which is only slower",
     "_to_copy": "deferred logits would be computed at their first cast",
     "_flash_attention_forward": "it is tried against SDPA at first use, like every kernel",
     "_commit_hash": "only versions of transformers that are already out have it",
@@ -120,6 +119,11 @@ TRANSFORMS = Feature(
     "_are_functorch_transforms_active",
     otherwise="every module is called, in plain torch",
 )
+FORWARD_MODE = Feature(
+    lambda: torch.autograd.forward_ad,
+    "_current_level",
+    otherwise="every module is called, in plain torch",
+)
 DEFERRED_TENSORS = Feature(
     lambda: Tensor, "_make_wrapper_subclass", otherwise="the loss holds all of the logits"
 )
@@ -132,7 +136,7 @@ CASTS = Feature(
 
 
 def sees_what_watches() -> bool:
-    return MODULE_STATE.works() and GLOBAL_HOOKS.works() and TRANSFORMS.works()
+    return all(f.works() for f in (MODULE_STATE, GLOBAL_HOOKS, TRANSFORMS, FORWARD_MODE))
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -157,7 +161,9 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_under_a_transform() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
+    is_dispatched = torch._C._len_torch_dispatch_stack() > 0
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return is_dispatched or has_tangents or torch._C._are_functorch_transforms_active()
 
 
 def tensor_without_memory(
@@ -167,8 +173,14 @@ def tensor_without_memory(
 
 
 def is_placed(module: nn.Module) -> bool:
-    """By accelerate or a parallel plan."""
-    return "_hf_hook" in vars(module) or "_is_hooked" in vars(module)
+    """Its `forward` is the wrapper of accelerate or a parallel plan, and nobody else's."""
+    wrapper = vars(module).get("forward")
+    # Not `__module__`, which `functools.wraps` copies.
+    origin = getattr(getattr(wrapper, "func", wrapper), "__globals__", {}).get("__name__", "")
+    wrapped = vars(module).get("_old_forward", MethodType(type(module).forward, module))
+    is_accelerates = origin == "accelerate.hooks" and "_old_forward" in vars(module)
+    is_placer = is_accelerates or origin.startswith("transformers.distributed.")
+    return is_placer and wrapped == MethodType(type(module).forward, module)
 
 
 # transformers

@@ -1,6 +1,7 @@
 """Our key store behind transformers' cache interface."""
 
 import copy
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,17 @@ from .storage import Storage, Window
 from .store import KeyStore
 
 EDITED = "the cache's layers were edited while the model was using it; edit them between calls"
+# By the `id` of each cache that a caller gave to a running `generate()`, that call's thread.
+GENERATING: dict[int, int] = {}
+
+
+@contextmanager
+def given_to_generate(cache: Cache | None) -> Iterator[None]:
+    GENERATING[id(cache)] = threading.get_ident()
+    try:
+        yield
+    finally:
+        GENERATING.pop(id(cache), None)
 
 
 class KVCache(DynamicCache):
@@ -127,6 +139,8 @@ class KVCache(DynamicCache):
     def layers(self) -> list[DynamicLayer]:
         store = self.store
         with store.lock:
+            if GENERATING.get(id(self)) not in (None, threading.get_ident()):
+                return _stock_layers(store.copy())
             if self.is_in_use:
                 if self.lent is None:
                     layers = _stock_layers(store.copy())

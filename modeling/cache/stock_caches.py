@@ -39,10 +39,12 @@ def stop_sliding(cache: Cache) -> None:
 
     What they already dropped becomes zeros, and `first_held` says for each row where those end.
     """
+    # Only a global layer knows how long a static cache is.
+    is_static = cache.is_compileable and not all(cache.is_sliding)
     for index, layer in enumerate(cache.layers):
         if not getattr(layer, "is_sliding", False):
             continue
-        whole = DynamicLayer()
+        whole = StaticLayer(cache.get_max_length()) if is_static else DynamicLayer()
         if length := int(layer.get_seq_length()):
             keys, values = layer.keys[:, :, :length], layer.values[:, :, :length]
             lost = length - keys.shape[2]

@@ -4,6 +4,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ LOST_KEYS = (
     "the sliding layers of this cache no longer hold the keys that this needs; "
     "start from an empty cache"
 )
+UNMASKED = "attention_mask shows cached tokens that an earlier mask hid, and their keys are gone"
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Row:
     columns: list[int] = field(default_factory=list)
     dropped: int = 0  # how many of the first ones the sliding layers have let go
     pin: int | None = None  # a length that the row may yet be cut back to
+    masked: tuple[int, ...] = ()  # columns whose keys were let go because a mask hid them
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -75,7 +78,12 @@ class KeyStore:
             if len(self.rows) != rows:
                 raise ValueError(f"the cache holds {len(self.rows)} rows, but the input has {rows}")
             kept = [] if mask is None else [flags[r.columns] for flags, r in zip(mask, self.rows)]
+            for i, row in enumerate(self.rows):
+                if row.masked and (mask is None or mask[i, row.masked].any()):
+                    raise ValueError(UNMASKED)
             if not all(flags.all() for flags in kept):
+                for row, flags in zip(self.rows, kept):
+                    row.masked += tuple(compress(row.columns, (~flags).tolist()))
                 picks = [(i, flags.nonzero()[:, 0].tolist()) for i, flags in enumerate(kept)]
                 self._rearrange(picks)
             if not self.keeps_past:
@@ -113,6 +121,7 @@ class KeyStore:
             for row in self.rows:
                 del row.columns[bisect_left(row.columns, self.width) :]
                 row.dropped = min(row.dropped, len(row))
+                row.masked = tuple(column for column in row.masked if column < self.width)
 
     def crop(self, width: int) -> None:
         with self.lock:
@@ -244,7 +253,7 @@ class KeyStore:
         if self.reach:
             shortest = len(tokens) if row.pin is None else min(len(tokens), row.pin)
             dropped = max(dropped, shortest - self.reach + 1)
-        return Row([row.columns[i] for i in tokens], dropped, row.pin)
+        return Row([row.columns[i] for i in tokens], dropped, row.pin, row.masked)
 
     def _capacity(self, rows: list[Row], window: Window, room: Sequence[int]) -> int:
         needed, current = _needed(rows, window, room), self.storage.capacities.get(window, 0)

@@ -31,12 +31,14 @@ class KernelStep(PackedStep):
 
     def takes(self, x: Tensor) -> bool:
         """A module that is not plain may have changed the device, the dtype or the class."""
+        if torch.compiler.is_compiling():  # inside a module that the user compiled
+            return False
         return type(x) is Tensor and x.dtype == self.survey.dtype and x.device == self.survey.device
 
     def view(self, module: nn.Module, kind: type[V]) -> V | None:
         """The module's weights, if a kernel may stand in for it."""
-        view = self.survey.views.get(module)
-        return view if isinstance(view, kind) and self.survey.is_plain(module) else None
+        view = self.survey.views[module] if self.survey.is_plain(module) else None
+        return view if isinstance(view, kind) else None
 
     def run_layer(self, layer: nn.Module, x: Hidden) -> Hidden:
         if not self.survey.is_plain(layer) or not (isinstance(x, Residual) or self.takes(x)):

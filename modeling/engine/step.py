@@ -18,7 +18,7 @@ from ..ops.plain import rotated
 from ..ops.sdpa import sdpa_attention
 from ..ops.spans import Spans
 from ..ops.weights import Pairing
-from .survey import has_own_forward, is_known
+from .survey import takes_step
 
 # For each output that the caller asked for, such as "hidden_states", a tensor for each layer.
 Records = dict[str, dict[int, Tensor]]
@@ -94,14 +94,14 @@ class Step:
             self.records[name][self.index] = tensor
 
     def run_layer(self, layer: nn.Module, x: Hidden) -> Hidden:
-        return layer(self.read(x), self)
+        return layer(self.read(x), step=self)
 
     def finish(self, norm: nn.Module, x: Hidden) -> Tensor:
         return self.norm(norm, x)
 
     def call(self, mlp: nn.Module, x: Tensor) -> Tensor:
         """A module that was wrapped or replaced gets its input alone, as in stock."""
-        return mlp(x, step=self) if is_known(mlp) and has_own_forward(mlp) else mlp(x)
+        return mlp(x, step=self) if takes_step(mlp) else mlp(x)
 
     # The residual stream
 
@@ -137,7 +137,8 @@ class Step:
         Returns Q and the keys and values that it may see, laid out for `attend`.
         """
         if norms := module.qk_norms:
-            q, k = norms[0](q), norms[1](k)
+            # Heads come before tokens, as a hook written for stock expects.
+            q, k = (norm(x.transpose(1, 2)).transpose(1, 2) for norm, x in zip(norms, (q, k)))
         if module.rope:
             angles = self.angles.to(q.device)
             q, k = rotated(q, angles, module.rope), rotated(k, angles, module.rope)

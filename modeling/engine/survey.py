@@ -1,13 +1,16 @@
 """Finds the modules that a kernel may stand in for: those whose call could do nothing but their
 maths."""
 
+import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..ops.weights import Matrix
-from ..private import is_hooked, is_placed, module_contents
+from ..private import is_compiled, is_hooked, is_placed, module_contents
 
 M = TypeVar("M", bound=type[nn.Module])
 # Their modules treat every token alike, so they cannot tell packed tokens from a padded batch.
@@ -26,6 +29,7 @@ class Known(NamedTuple):
     settings: tuple[str, ...] = ()  # the attributes that steer it
     view: Callable[..., object] | None = None  # its weights, as the kernels take them
     obstacle: Callable[..., str | None] | None = None  # why they cannot
+    takes_step: bool = False
 
 
 def _why_not_a_matrix(linear: nn.Linear) -> str | None:
@@ -48,7 +52,8 @@ def known(*settings: str) -> Callable[[M], M]:
         inherited = [
             name for base in kind.__bases__ if base in KNOWN for name in KNOWN[base].settings
         ]
-        KNOWN[kind] = Known(kind.forward, (*inherited, *settings), *methods)
+        takes_step = "step" in inspect.signature(kind.forward).parameters
+        KNOWN[kind] = Known(kind.forward, (*inherited, *settings), *methods, takes_step)
         return kind
 
     return register
@@ -63,14 +68,16 @@ def is_patched(module: object, method: str = "forward") -> bool:
     """Libraries that unwrap a method put the bound original back on the instance, which is no
     patch."""
     patch = vars(module).get(method)
-    return patch is not None and getattr(patch, "__func__", None) is not getattr(
-        type(module), method
-    )
+    return patch is not None and patch != MethodType(getattr(type(module), method), module)
 
 
 def has_own_forward(module: nn.Module) -> bool:
     """Placement by accelerate or a parallel plan wraps `forward`, but passes its arguments on."""
     return not is_patched(module) or is_placed(module)
+
+
+def takes_step(module: nn.Module) -> bool:
+    return is_known(module) and KNOWN[type(module)].takes_step and has_own_forward(module)
 
 
 def is_unwatched(module: nn.Module) -> bool:
@@ -95,6 +102,10 @@ def why_not_plain(module: nn.Module, like: Tensor) -> str | None:
         return "is hooked"
     if is_patched(module):
         return "is placed on a device by hooks" if is_placed(module) else "has a patched forward"
+    if is_compiled(module):
+        return "is compiled"
+    if any(type(value) is Tensor for value in (*vars(module).values(), *module.buffers(False))):
+        return "holds tensors that are not parameters"
     for weight in module_contents(module)[1]:
         if type(weight) is not nn.Parameter:
             return "has weights that are sharded, quantised or not parameters"
@@ -126,7 +137,8 @@ def fingerprint(*roots: nn.Module) -> list[object]:
     for module in modules:
         children, weights = module_contents(module)
         knows = is_known(module)
-        marks += module, type(module), knows, len(children), is_hooked(module), is_patched(module)
+        marks += module, type(module), knows, len(children), vars(module).get("forward")
+        marks += is_hooked(module), is_compiled(module)
         if knows:
             marks += map(vars(module).get, KNOWN[type(module)].settings)
             for weight in weights:
@@ -171,9 +183,9 @@ class Survey:
 
     def is_plain(self, module: nn.Module) -> bool:
         """The module and all below it. A hook may have changed them since the survey."""
-        return module in self.views and (
-            not self.is_watched or self.marks[module] == fingerprint(module)
-        )
+        if torch.compiler.is_compiling() or module not in self.views:
+            return False
+        return not self.is_watched or self.marks[module] == fingerprint(module)
 
     def has_moved(self) -> bool:
         """A callback or another thread can move weights, to shared memory for instance."""

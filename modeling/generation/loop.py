@@ -11,7 +11,7 @@ from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
 from ..cache.context import OwnContext
 from ..cache.documents import latest
-from ..cache.kv_cache import KVCache
+from ..cache.kv_cache import GENERATING, KVCache
 from ..cache.pieces import Piece
 from ..engine.plan import Plan
 from ..engine.step import Pass
@@ -68,7 +68,7 @@ class Loop:
         self.logits: list[Tensor] | None = [] if returns and config.output_logits else None
         self.choose = Chooser(request.processors, config.do_sample, self.scores is not None)
         # A caller who gets the cache or the scores expects what stock computes for finished rows.
-        self.cache_is_seen = returns or getattr(self.cache, "is_callers", False)
+        self.cache_is_seen = returns or id(self.cache) in GENERATING
 
         positions = request.positions.expand(len(request.input_ids), -1)
         if request.mask is not None:
@@ -100,7 +100,8 @@ class Loop:
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedding = self.decoder.embed_tokens
-        device = tokens.device if embedding.weight.is_meta else embedding.weight.device
+        weight = next(embedding.parameters())
+        device = tokens.device if weight.is_meta else weight.device
         return embedding(tokens.to(device, non_blocking=device.type == "cuda"))
 
     def step(self, tokens: Tensor, rows: list[int], index: Tensor | None) -> Tensor:

@@ -21,7 +21,7 @@ from transformers import (
 from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
-from ..cache.kv_cache import KVCache
+from ..cache.kv_cache import KVCache, given_to_generate
 from ..cache.stock_caches import stop_sliding
 from ..engine.plan import Plan
 from ..engine.survey import is_patched, is_tokenwise, is_unwatched
@@ -50,14 +50,13 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Generated:
         OWN_LOOP.works()
         cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
-        if isinstance(cache, Cache):
-            cache.is_callers = True
         if kwargs.get("cache_implementation") != "paged":  # which takes other shapes
             ids = kwargs.get("input_ids") if inputs is None else inputs
             self._check_prompt(
                 ids, kwargs.get("inputs_embeds"), kwargs.get("attention_mask"), cache
             )
-        return super().generate(inputs, *args, **kwargs)
+        with given_to_generate(cache):
+            return super().generate(inputs, *args, **kwargs)
 
     def _check_prompt(
         self, ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None, cache: Cache | None
@@ -184,7 +183,7 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
 
     @property
     def input_device(self) -> torch.device:
-        device = self.model.embed_tokens.weight.device
+        device = next(self.model.embed_tokens.parameters()).device
         return torch.device("cpu") if device.type == "meta" else device
 
     @OWN_LOOP.overrides

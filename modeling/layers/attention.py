@@ -70,7 +70,7 @@ class Rope(KeepsDtype):
 
     inv_freq: Tensor
 
-    def __init__(self, config: CheckedConfig, stays_float32: bool) -> None:
+    def __init__(self, config: CheckedConfig, stays_float32: bool = False) -> None:
         super().__init__()
         self.config, self.stays_float32 = config, stays_float32
         frequencies, self.attention_scaling = self.frequencies()

@@ -85,7 +85,8 @@ class Spans:
     def on(self, device: torch.device) -> Tables:
         if device not in self.placed:
             columns = self.columns()
-            whole = staged(columns, device).to(device, non_blocking=device.type == "cuda")
+            with torch.inference_mode(False):  # a recording overwrites them, in either mode
+                whole = staged(columns, device).to(device, non_blocking=device.type == "cuda")
             self.placed[device] = Tables(whole, *whole.split([len(column) for column in columns]))
         return self.placed[device]
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -148,6 +149,48 @@ def test_reading_the_cache_during_generation(checkpoint, name, reader):
     assert torch.equal(got, wanted)
     if name == HYBRID:  # ERNIE's rotation leaves the channels of its keys in another order
         assert_exact(keys, stock_keys)
+
+
+def test_a_reader_in_another_thread_gets_a_copy_and_leaves_the_cache_alone(checkpoint):
+    model, cache, ids, lengths = ours(checkpoint(HYBRID)), DynamicCache(), tokens(1, 20), []
+
+    def read_from_a_thread(_, scores):
+        lengths.append(pool.submit(lambda: cache.layers[3].keys.shape[2]).result())
+        assert type(cache) is not DynamicCache  # turning back under the model's feet would be a race
+        return scores
+
+    with ThreadPoolExecutor() as pool:
+        got = greedy(model, ids, 3, past_key_values=cache, logits_processor=[read_from_a_thread])
+    assert torch.equal(got, greedy(stock(checkpoint(HYBRID)), ids, 3)) and lengths == [20, 21, 22]
+
+
+def test_a_step_recorded_in_inference_mode_is_replayed_outside_it(checkpoint, monkeypatch):
+    monkeypatch.setattr("exaone_ernie.modeling.cache.storage.SMALLEST_BUCKET", 256)
+    model, ids = ours(checkpoint(ERNIE)), tokens(1, 9)
+    with torch.inference_mode():
+        first = greedy(model, ids, 4, return_dict_in_generate=True)
+    second = greedy(model, first.sequences.clone(), 4, past_key_values=first.past_key_values)
+    assert torch.equal(second, greedy(stock(checkpoint(ERNIE)), ids, 8))
+
+
+def test_tokens_that_a_mask_hid_cannot_silently_come_back(checkpoint):
+    model, ids, mask = ours(checkpoint(ERNIE)), tokens(1, 9), torch.ones(1, 9, dtype=torch.long)
+    cache = model(ids[:, :8]).past_key_values
+    model(ids[:, 8:], attention_mask=mask.index_fill(1, torch.arange(2, 6), 0), past_key_values=cache)
+    cache.crop(-1)
+    for shows_all in (mask, None):
+        with pytest.raises(ValueError, match="an earlier mask hid"):
+            model(ids[:, 8:], attention_mask=shows_all, past_key_values=cache)
+    cache.crop(2)
+    assert_continues(model, stock(checkpoint(ERNIE)), cache, ids)
+
+
+def test_a_static_cache_stays_static_under_right_padding(checkpoint):
+    model, ids, mask = ours(checkpoint(HYBRID)), tokens(1, 20), (torch.arange(20) < 18).long()[None]
+    cache = StaticCache(model.config, 40)
+    got = greedy(model, ids, 6, attention_mask=mask, past_key_values=cache)
+    assert torch.equal(got[:, 20:], greedy(stock(checkpoint(HYBRID)), ids[:, :18], 6)[:, 18:])
+    assert [layer.keys.shape[2] for layer in cache.layers] == [40] * 4
 
 
 def test_an_edit_during_generation_is_refused_and_not_lost(checkpoint):

@@ -1,6 +1,7 @@
 """The fast path never changes meaning, and steps down in the open."""
 
 import copy
+import functools
 import gc
 import inspect
 import sys
@@ -8,9 +9,12 @@ import weakref
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from stepping import stepwise_logits
 from tiny import ERNIE, FAMILIES, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from exaone_ernie.modeling.ops.cpu.ops import CpuOps
 
@@ -34,6 +38,30 @@ def patch_forward(module):
     module.forward = lambda x: 2 * original(x)
 
 
+def hold_as_buffer(model):
+    linear = model.model.layers[0].mlp.down_proj
+    weight = linear.weight.detach()
+    del linear.weight
+    linear.register_buffer("weight", weight)
+    greedy(model, **BATCH)
+    linear.weight = weight * -3
+
+
+class Negated(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden_states, **kwargs):
+        return -self.layer(hidden_states, **kwargs)
+
+
+def plain_linear():
+    linear = nn.Linear(128, 128, bias=False)
+    nn.init.eye_(linear.weight)
+    return linear
+
+
 def swap_data(weight):
     weight.data = weight.data.flip(0)
 
@@ -55,6 +83,16 @@ EDITS = {
     "transposed storage": lambda m: setattr(
         p := m.model.layers[0].mlp.up_proj, "weight", nn.Parameter(-p.weight.T.contiguous().T)
     ),
+    "a neighbour's forward": lambda m: setattr(
+        m.model.layers[1].self_attn.o_proj, "forward", m.model.layers[0].self_attn.o_proj.forward
+    ),
+    "buffer": hold_as_buffer,
+    "a linear layer for an mlp": lambda m: setattr(m.model.layers[0], "mlp", plain_linear()),
+    "layer wrapper": lambda m: m.model.layers.__setitem__(1, Negated(m.model.layers[1])),
+    "layer pre-hook": lambda m: m.model.layers[1].register_forward_pre_hook(lambda _, args: (-args[0],)),
+    "embedding in a sequence": lambda m: setattr(
+        m.model, "embed_tokens", nn.Sequential(m.model.embed_tokens, nn.Dropout(1.0))
+    ),
     "top k": lambda m: setattr(m.model.layers[1].mlp.gate, "top_k", 1),
 }
 
@@ -66,6 +104,58 @@ def test_edits_after_first_use_take_effect_as_in_stock(checkpoint, edit):
     EDITS[edit](model), EDITS[edit](peer)
     after = greedy(model, **BATCH)
     assert torch.equal(after, greedy(peer, **BATCH)) and not torch.equal(after, before)
+
+
+def test_a_hook_on_a_head_norm_sees_heads_before_tokens(checkpoint):
+    model, peer, ids = ours(checkpoint(HYBRID)), stock(checkpoint(HYBRID)), tokens(2, 9)
+    for subject in (model, peer):
+        norm = subject.model.layers[1].self_attn.q_norm
+        norm.register_forward_hook(lambda _, args, out: out.index_fill(1, torch.tensor(0), 0))
+    assert_exact(model(ids).logits, peer(ids).logits)
+
+
+@pytest.mark.parametrize("path", ["", "model.layers.1"])
+@pytest.mark.parametrize("is_outermost", [True, False])
+def test_a_patch_on_a_module_that_accelerate_placed(checkpoint, path, is_outermost):
+    def steer(module):
+        @functools.wraps(original := module.forward)
+        def forward(*args, **kwargs):
+            out = original(*args, **kwargs)
+            getattr(out, "logits", out)[:, -1, 5] += 100
+            return out
+
+        module.forward = forward
+
+    def place(module):
+        add_hook_to_module(module, ModelHook())
+
+    model, peer = ours(checkpoint(ERNIE)), stock(checkpoint(ERNIE))
+    for subject in (model, peer):
+        for change in (place, steer) if is_outermost else (steer, place):
+            change(subject.get_submodule(path))
+    assert torch.equal(greedy(model, **BATCH, count=5), greedy(peer, **BATCH, count=5))
+
+
+@pytest.mark.parametrize("part", ["layer", "mlp"])
+def test_a_part_that_the_user_compiled(checkpoint, part):
+    model, graphs = ours(checkpoint(ERNIE)), []
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph}
+    greedy(model, **BATCH, count=2)
+    if part == "layer":
+        model.model.layers[1] = torch.compile(model.model.layers[1], **options)
+    else:
+        model.model.layers[1].mlp.compile(**options)
+    assert torch.equal(greedy(model, **BATCH, count=2), greedy(stock(checkpoint(ERNIE)), **BATCH, count=2))
+    assert graphs
+
+
+def test_forward_mode_gradients_need_no_grad_mode(checkpoint):
+    x, tangents = torch.randn(1, 5, 128, generator=torch.Generator().manual_seed(0)), []
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        for model in (ours(checkpoint(ERNIE)), stock(checkpoint(ERNIE))):
+            logits = model(inputs_embeds=forward_ad.make_dual(x, x.flip(1)), use_cache=False).logits
+            tangents.append(forward_ad.unpack_dual(logits).tangent)
+    assert_exact(*tangents)
 
 
 def test_a_patched_class_and_a_global_hook_take_effect(checkpoint, monkeypatch):
