@@ -82,6 +82,7 @@ def _speeds(ours: PreTrainedModel, batch: int, prompt: int, new_tokens: int, rou
     trials: Json = {
         name: partial(measure.time_generate, m, ids, new_tokens) for name, m in models.items()
     }
+    trials["drafted"] = partial(measure.time_generate, ours, ids, new_tokens, drafts=True)
     probes = {
         "bandwidth": measure.bandwidth_probe(ours.device),
         "gemm": measure.gemm_probe(ours.device),
@@ -94,7 +95,9 @@ def _speeds(ours: PreTrainedModel, batch: int, prompt: int, new_tokens: int, rou
     return {
         "layers": ours.config.num_hidden_layers,
         "backend": ours.last_backend._asdict(),
-        **{name: results[name]._asdict() for name in models},
+        **{name: results[name]._asdict() for name in trials},
+        "drafter": ours.last_backend.drafter,
+        "tokens_per_pass": ours.last_backend.tokens_per_pass,
         "limit": limit._asdict()
         | {"bytes_per_second": results["bandwidth"], "gemm_per_second": results["gemm"]},
     }
@@ -123,8 +126,11 @@ def table(report: Json) -> str:
         lines.append("stock cannot run these weights as they are stored")
     lines += [
         "",
+        f"Those are without drafts. With them, decode is {report['drafted']['decode']:.1f} "
+        f"(drafter: {report['drafter'] or 'none'}; {report['tokens_per_pass']:.1f} tokens a pass).",
+        "The prompt is random tokens, so `demo` says more about drafts on real text.",
         f"Reading each weight once a step, at {limit['bytes_per_second'] / 1e9:.0f} GB/s, "
-        f"limits decode to {limit['decode']:.1f} tokens a second.",
+        f"limits plain decode to {limit['decode']:.1f} tokens a second.",
         f"At the rate of torch's GEMM, {limit['gemm_per_second'] / 1e9:.0f} GFLOP/s "
         f"(float32 on a CPU), prefill would reach {limit['prefill']:.1f}.",
     ]

@@ -152,7 +152,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--stand-in",
         action="store_true",
-        help="use SmolLM2-135M-Instruct rewritten as an ERNIE 4.5 MoE",
+        help="use SmolLM2-360M-Instruct rewritten as an ERNIE 4.5",
     )
     add("--prompt", default="Why is the sky blue?", help="the question to answer")
     add(

@@ -3,17 +3,25 @@ stock."""
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import torch
 from huggingface_hub.errors import HfHubHTTPError
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from torch import Tensor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TextStreamer,
+)
 
 from .hub_upload.build import build
 from .hub_upload.hub_errors import one_line
 from .hub_upload.stand_in import SOURCE, write_stand_in
-from .measure import describe, time_generate
+from .measure import describe, drafts_of, time_generate
 
 DEFAULT = "baidu/ERNIE-4.5-0.3B-PT"
+STAND_IN_SIZE = "360M"
 
 
 def demo(model: str | None, stand_in: bool, prompt: str, max_new_tokens: int) -> None:
@@ -32,10 +40,10 @@ def demo(model: str | None, stand_in: bool, prompt: str, max_new_tokens: int) ->
                 print(f"The Hub did not provide {DEFAULT} ({one_line(error)})")
         if not repo.exists():
             print(
-                f"Using a stand-in: {SOURCE}, rewritten as an ERNIE 4.5 MoE. "
+                f"Using a stand-in: {SOURCE.format(STAND_IN_SIZE)}, rewritten as an ERNIE 4.5. "
                 "Its answers are not ERNIE's."
             )
-            build(write_stand_in(Path(temporary, "stand-in")), repo)
+            build(write_stand_in(Path(temporary, "stand-in"), STAND_IN_SIZE, is_dense=True), repo)
         _compare(repo, prompt, max_new_tokens)
 
 
@@ -47,30 +55,38 @@ def _compare(repo: Path, prompt: str, new_tokens: int) -> None:
         if tokenizer.chat_template
         else prompt
     )
-    ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")[
-        "input_ids"
-    ]
+    ids = tokenizer.encode(
+        text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt"
+    )
 
-    def speed(is_ours: bool) -> tuple[float, str]:
-        """One model in memory at a time."""
-        model = AutoModelForCausalLM.from_pretrained(
-            repo, trust_remote_code=is_ours, device_map="auto"
-        )
-        if is_ours:
-            print(
-                f"Loaded {type(model).__name__} as remote code. Warming up; "
-                "the first run compiles kernels."
-            )
-        inputs, end = ids.to(model.device), model.generation_config.eos_token_id
-        time_generate(model, inputs, 3)
-        print(f"\n> {prompt}" if is_ours else "\nTiming stock transformers on the same prompt.")
-        streamer = (
-            TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if is_ours else None
-        )
-        result = time_generate(model, inputs, new_tokens, streamer, eos_token_id=end)
-        return result.decode, model.last_backend.kernels if is_ours else "torch"
+    ours = _time_ours(repo, ids, new_tokens, prompt, tokenizer)
+    print("\nTiming stock transformers on the same prompt.")
+    model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=False, device_map="auto")
+    _decode_speed(model, ids, 3)
+    stock = _decode_speed(model, ids, new_tokens)
+    print(f"\nstock          {stock:7.1f} tokens/s  ({describe(model.device)})")
+    for name, (speed, note) in ours.items():
+        print(f"{name:15}{speed:7.1f} tokens/s  ({speed / stock:.1f} times as fast; {note})")
 
-    (ours, kernels), (stock, _) = speed(True), speed(False)
-    device = torch.device(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    print(f"\nours   {ours:7.1f} tokens/s  ({kernels} kernels; {describe(device)})")
-    print(f"stock  {stock:7.1f} tokens/s  (ours is {ours / stock:.1f} times as fast)")
+
+def _time_ours(
+    repo: Path, ids: Tensor, new_tokens: int, prompt: str, tokenizer: PreTrainedTokenizerBase
+) -> dict[str, tuple[float, str]]:
+    model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=True, device_map="auto")
+    print(f"Loaded {type(model).__name__} as remote code.")
+    print("Warming up: the first answers compile kernels, and make the copy that drafts.")
+    for _ in range(3):
+        _decode_speed(model, ids, new_tokens, drafts=True, max_time=10.0)
+    print(f"\n> {prompt}")
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    speed = _decode_speed(model, ids, new_tokens, streamer=streamer, drafts=True)
+    drafted = speed, drafts_of(model)
+    plain = _decode_speed(model, ids, new_tokens), f"{model.last_backend.kernels} kernels"
+    return {"ours, no drafts": plain, "ours": drafted}
+
+
+def _decode_speed(model: PreTrainedModel, ids: Tensor, new_tokens: int, **options: Any) -> float:
+    end = model.generation_config.eos_token_id
+    return time_generate(
+        model, ids.to(model.device), new_tokens, eos_token_id=end, **options
+    ).decode

@@ -52,12 +52,16 @@ def time_generate(
     input_ids: Tensor,
     new_tokens: int,
     streamer: BaseStreamer | None = None,
+    drafts: bool = False,
     **options: object,
 ) -> Speed:
     """Prefill is the time to the first token.
 
-    Generation runs to `new_tokens` unless `eos_token_id` is given.
+    Generation runs to `new_tokens` unless `eos_token_id` is given. Drafts are off unless asked for,
+    because random weights repeat themselves, which would flatter them.
     """
+    if hasattr(model, "set_drafts"):
+        model.base_model.engine.drafts = drafts  # `set_drafts` would also free the 4-bit copy
     clock, start = Clock(streamer), time.perf_counter()
     defaults = {
         "do_sample": False,
@@ -98,6 +102,12 @@ def seconds(work: Callable[[], object], device: torch.device | None = None) -> f
     if device is not None and device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter() - start
+
+
+def drafts_of(model: PreTrainedModel) -> str:
+    """What drafts did in the latest `generate()`."""
+    backend = model.last_backend
+    return f"drafter: {backend.drafter or 'none'}; {backend.tokens_per_pass:.1f} tokens a pass"
 
 
 def in_new_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -17,20 +17,11 @@ from exaone_ernie import measure
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.modeling.private import CACHE
 from exaone_ernie.subjects import stock_twin
-from llama_peer import Llama, quantize_gguf, write_gguf
+from llama_peer import Llama, llama_for
 
 SHORT, LONG = 16, 4096
 TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0}
 bandwidth, gemm = measure.bandwidth_probe(CPU), measure.gemm_probe(CPU)
-
-
-def llama_for(folder: Path, bits: int = 0) -> Llama:
-    whole, path = Path(f"{folder}.gguf"), Path(f"{folder}.q{bits}.gguf" if bits else f"{folder}.gguf")
-    if not whole.exists():
-        write_gguf(folder, whole)
-    if not path.exists():
-        quantize_gguf(whole, path, bits)
-    return Llama(path, 2048)
 
 
 def compare(phase: str, trials: dict[str, Callable[[], Any]], rounds: int, warm_up: bool = True) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, through `llama-cpp-python`. For timing only: the GGUF has no vocabulary or RoPE scaling."""
+"""llama.cpp as a peer, through `llama-cpp-python`. The GGUF has no vocabulary or RoPE scaling."""
 
 import ctypes
 import json
@@ -9,6 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from safetensors import safe_open
 
 from exaone_ernie.measure import Speed
@@ -109,9 +110,7 @@ class Llama:
         for stage in (llama_cpp.llama_sampler_init_top_p(top_p, 1), llama_cpp.llama_sampler_init_dist(0)):
             llama_cpp.llama_sampler_chain_add(sampler, stage)
         for _ in range(new_tokens):
-            array = (llama_cpp.llama_token * len(tokens))(*tokens)
-            if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(tokens))):
-                raise RuntimeError("llama_decode failed")
+            self._decode(context, tokens, len(prompt) + len(times) - 1 - len(tokens), wants_all=False)
             logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (self.vocabulary,))
             tokens = [llama_cpp.llama_sampler_sample(sampler, context, -1) if top_p else int(logits.argmax())]
             times.append(time.perf_counter())
@@ -119,7 +118,51 @@ class Llama:
         decode = (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else float("nan")
         return Speed(len(prompt) / (times[1] - times[0]), decode)
 
+    def read_prompt(self, flash: int, prompt: list[int]) -> None:
+        """All but its last token, for `answer`."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.contexts[flash]), False)
+        self._decode(self.contexts[flash], prompt[:-1], 0, wants_all=False)
+
+    def answer(
+        self, flash: int, prompt: list[int], new_tokens: int, temperature: float, drafts: int
+    ) -> tuple[list[int], float]:
+        """The tokens and their speed, with up to so many `drafts` from the binding's n-gram lookup."""
+        context, text, times, guesses = self.contexts[flash], list(prompt), [], list[int]()
+        sampler = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        top_k, scale = llama_cpp.llama_sampler_init_top_k(50), llama_cpp.llama_sampler_init_temp(temperature)
+        for stage in (top_k, scale, llama_cpp.llama_sampler_init_dist(0)):
+            llama_cpp.llama_sampler_chain_add(sampler, stage)
+        while (room := len(prompt) + new_tokens - len(text)) > 0:
+            if drafts and times:
+                guesses = LlamaPromptLookupDecoding(2, drafts)(np.array(text, np.intc)).tolist()[: room - 1]
+            self._decode(context, [text[-1], *guesses], len(text) - 1, wants_all=True)
+            for index, guess in enumerate([*guesses, None]):
+                text.append(llama_cpp.llama_sampler_sample(sampler, context, index))
+                times.append(time.perf_counter())
+                if text[-1] != guess:
+                    break
+        llama_cpp.llama_sampler_free(sampler)
+        return text[len(prompt) :], (len(times) - 1) / (times[-1] - times[0])
+
+    @staticmethod
+    def _decode(context: object, tokens: list[int], start: int, wants_all: bool) -> None:
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, start, -1)
+        batch = llama_cpp.llama_batch_get_one(array := (llama_cpp.llama_token * len(tokens))(*tokens), len(array))
+        if wants_all:
+            batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        if llama_cpp.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+
     def close(self) -> None:
         for context in self.contexts.values():
             llama_cpp.llama_free(context)
         llama_cpp.llama_model_free(self.model)
+
+
+def llama_for(folder: Path, bits: int = 0) -> Llama:
+    whole, path = Path(f"{folder}.gguf"), Path(f"{folder}.q{bits}.gguf" if bits else f"{folder}.gguf")
+    if not whole.exists():
+        write_gguf(folder, whole)
+    if not path.exists():
+        quantize_gguf(whole, path, bits)
+    return Llama(path, 2048)

@@ -121,7 +121,7 @@ def main() -> None:
     options.add_argument("--parts", nargs="+", default=["ragged", "requests", "checking", "drafting", "context"])
     arguments = options.parse_args()
     results, work, rounds = Results(arguments.out), arguments.work, arguments.rounds
-    ours = exaone_ernie.from_pretrained(checkpoint(work, *SHAPES["ERNIE 0.3B"]), backend="numba")
+    ours = exaone_ernie.from_pretrained(checkpoint(work, *SHAPES["ERNIE 0.3B"]), backend="numba", drafts=False)
     models = {"ours": ours, "stock": stock_twin(ours)}
     parts = {
         "ragged": lambda: ragged(models, rounds),

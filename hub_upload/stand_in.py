@@ -1,8 +1,7 @@
-"""A trained stand-in: SmolLM2-135M-Instruct, rewritten as an ERNIE 4.5 checkpoint that computes the
-same function.
+"""A trained stand-in: SmolLM2, rewritten as an ERNIE 4.5 checkpoint with the same function.
 
-It gives real text and real activation ranges where the official weights are out of reach. It cannot
-show a wrong choice of expert, because every routed expert computes the same thing.
+It gives real text and real activation ranges where the official weights are out of reach. As an
+MoE it cannot show a wrong choice of expert, because every routed expert computes the same thing.
 """
 
 import json
@@ -20,7 +19,7 @@ from .build import new_folder
 from .random_weights import draw
 from .shards import write_shards
 
-SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SOURCE = "HuggingFaceTB/SmolLM2-{}-Instruct"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -36,14 +35,17 @@ COPIED_KEYS = (
 EXPERTS, CHOSEN, SHARED = 4, 2, 2
 
 
-def write_stand_in(out: str | Path) -> Path:
-    source = Path(
-        snapshot_download(
-            SOURCE, allow_patterns=["config.json", "model.safetensors", *TOKENIZER_FILES]
-        )
-    )
+def write_stand_in(out: str | Path, size: str = "135M", is_dense: bool = False) -> Path:
+    """`size` is 135M, 360M or 1.7B."""
+    files = ["config.json", "model.safetensors", *TOKENIZER_FILES]
+    source = Path(snapshot_download(SOURCE.format(size), allow_patterns=files))
     llama = json.loads((source / "config.json").read_bytes())
-    config = {key: llama[key] for key in COPIED_KEYS} | {
+    dense = {
+        "architectures": ["Ernie4_5ForCausalLM"],
+        "model_type": "ernie4_5",
+        "head_dim": llama["hidden_size"] // llama["num_attention_heads"],
+    }
+    moe = {
         "architectures": ["Ernie4_5_MoeForCausalLM"],
         "model_type": "ernie4_5_moe",
         "moe_num_experts": EXPERTS,
@@ -52,6 +54,7 @@ def write_stand_in(out: str | Path) -> Path:
         "moe_intermediate_size": llama["intermediate_size"] // (SHARED + 1),
         "moe_layer_start_index": 1,
     }
+    config = {key: llama[key] for key in COPIED_KEYS} | (dense if is_dense else moe)
     with new_folder(out) as folder:
         write_shards(_rewritten(load_file(source / "model.safetensors"), config), folder, 1 << 30)
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -61,7 +64,7 @@ def write_stand_in(out: str | Path) -> Path:
 
 
 def _rewritten(tensors: dict[str, Tensor], config: Json) -> Iterator[tuple[str, Tensor]]:
-    width, inner = config["hidden_size"], config["moe_intermediate_size"]
+    width, inner = config["hidden_size"], config["intermediate_size"] // (SHARED + 1)
     head_size, generator = width // config["num_attention_heads"], torch.Generator().manual_seed(0)
     # Routing weights sum to one, so experts that hold the same neurons in different orders add up
     # to those neurons.
@@ -78,7 +81,7 @@ def _rewritten(tensors: dict[str, Tensor], config: Json) -> Iterator[tuple[str, 
                 name,
                 tensor.view(-1, 2, head_size // 2, width).transpose(1, 2).reshape(tensor.shape),
             )
-        elif not projection or layer.endswith(".0"):
+        elif not projection or layer.endswith(".0") or "moe_k" not in config:
             yield name, tensor
         else:
             is_down = projection.startswith("down")

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 PARTS = {
     "model": Part("The architecture: one layer, and the model classes"),
     "moe": Part("Routing, the experts, their loading rules, the multi-token head"),
-    "generation": Part("The decode loop behind `generate()`"),
+    "generation": Part("The decode loop behind `generate()`, and its drafters"),
     "hf": Part(
         "The transformers interface: batches, task heads, the loss, saving", "writes what you save"
     ),

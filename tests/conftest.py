@@ -53,6 +53,13 @@ def no_grad():
 
 
 @pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def small_buckets(monkeypatch):
     """Caches that grow and wrap, and prompts that split into chunks, within a few tokens."""
     monkeypatch.setattr("exaone_ernie.modeling.cache.storage.SMALLEST_BUCKET", 4)

@@ -2,7 +2,8 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
@@ -108,6 +109,15 @@ class KeyStore:
     def commit(self, width: int) -> None:
         with self.lock:
             self.width, self.way_back = width, None
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Steps that are all taken back, so the sliding layers must keep what came before them."""
+        unpinned = [index for index, row in enumerate(self.rows) if row.pin is None]
+        self.pin(unpinned)
+        yield
+        self.settle()
+        self.pin(unpinned, on=False)
 
     def settle(self) -> None:
         """Finish or undo whatever an interrupted call left half done."""

@@ -15,8 +15,19 @@ def available_memory() -> float:
         import psutil
     except ImportError:  # it comes with accelerate
         return float("inf")
+    return min(psutil.virtual_memory().available, _room_in_container())
+
+
+def _room_in_container() -> float:
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    return min(psutil.virtual_memory().available, float("inf") if limit == "max" else int(limit))
+    if limit == "max":
+        return float("inf")
+    usage = dict(map(str.split, CONTAINER_LIMIT.with_name("memory.stat").read_text().splitlines()))
+    return int(limit) - int(usage["anon"])  # cached files make way
+
+
+def surely_fits(nbytes: int) -> bool:
+    return available_memory() < float("inf") and fits_in_memory(nbytes)
 
 
 def fits_in_memory(nbytes: int) -> bool:

@@ -80,6 +80,10 @@ class CheckedOps:
     ) -> None:
         self.ops, self.passed, self.report = ops, passed, report
 
+    @property
+    def is_plain(self) -> bool:
+        return type(self.ops) is Ops
+
     def size_class(self, tokens: int) -> int:
         return bisect_left(self.ops.size_steps, tokens)
 

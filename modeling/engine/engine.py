@@ -25,12 +25,24 @@ BACKENDS = ("auto", "torch", "numba", "triton")
 DEFAULT_ATTENTION, FLASH = "sdpa", "flash_attention_2"
 
 
-class Backend(NamedTuple):
-    """What a forward pass ran on, and why that was not the fastest."""
-
+class Choice(NamedTuple):
     kernels: str
     attention: str
     reason: str | None = None
+
+
+class Backend(Choice):
+    """What a forward pass ran on, and why that was not the fastest.
+
+    After `generate()`, also the drafter that gained the most, and the tokens that a pass gave.
+    """
+
+    drafter: str | None = None
+    tokens_per_pass = 1.0
+
+    def __repr__(self) -> str:
+        drafts = f"drafter={self.drafter!r}, tokens_per_pass={self.tokens_per_pass:.2f}"
+        return f"{super().__repr__().removesuffix(')')}, {drafts})"
 
 
 @cache
@@ -92,8 +104,8 @@ class FlashOps(Ops):
 class Engine:
     """A model's choice of backend, and what it has learnt about this machine."""
 
-    def __init__(self, requested: str = "auto") -> None:
-        self.requested = requested
+    def __init__(self, requested: str = "auto", drafts: bool = True) -> None:
+        self.requested, self.drafts = requested, drafts
         self.last: Backend | None = None
         self.lock = threading.RLock()
         self.said: set[str] = set()
@@ -102,8 +114,12 @@ class Engine:
         self.flash_verdicts: dict[Hashable, str | None] = {}
         self.surveys: dict[str, tuple[list[object], Survey, Recordings]] = {}
 
-    def __reduce__(self) -> tuple[type["Engine"], tuple[str]]:
-        return Engine, (self.requested,)
+    def __reduce__(self) -> tuple[type["Engine"], tuple[str, bool]]:
+        return Engine, (self.requested, self.drafts)
+
+    def note_drafts(self, drafter: str | None, tokens_per_pass: float) -> None:
+        if self.last is not None:
+            self.last.drafter, self.last.tokens_per_pass = drafter, tokens_per_pass
 
     def say_once(self, message: str) -> None:
         _say_once(self.said, message)

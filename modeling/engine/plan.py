@@ -16,6 +16,9 @@ from .recording import Inputs, Recordings
 from .step import AttentionKind, PackedStep, Pass, Records, Stack
 from .survey import Survey
 
+# A record of the states that went into the head.
+FINAL_STATES = "final states"
+
 
 class Plan:
     """Calls every module."""
@@ -36,7 +39,9 @@ class Plan:
 
     def run(self, x: Tensor, angles: Tensor, work: Pass, head: Matrix | None = None) -> Tensor:
         """The final hidden states, or their product with `head`."""
-        hidden = self.stack.run(x, PackedStep(angles, self.kind, work))
+        step = PackedStep(angles, self.kind, work)
+        hidden = self.stack.run(x, step)
+        step.record(FINAL_STATES, hidden)
         return hidden if head is None else CheckedOps(Ops()).linear(hidden, [head])
 
 
@@ -61,6 +66,11 @@ class KernelPlan(Plan):
     def has_moved(self) -> bool:
         return self.survey.has_moved()
 
+    def tokens_alike(self) -> int:
+        """How many tokens of a row give the same bits in one pass as they do one by one."""
+        is_all_ours = self.kind == AttentionKind.NUMBA and not self.survey.obstacle
+        return self.kernels().ops.tokens_alike(self.survey.dtype) if is_all_ours else 1
+
     def run(self, x: Tensor, angles: Tensor, work: Pass, head: Matrix | None = None) -> Tensor:
         def compute(
             work: Pass, kernels: CheckedOps, x: Tensor, angles: Tensor, records: Records
@@ -68,6 +78,7 @@ class KernelPlan(Plan):
             work = work._replace(records=records)
             step = KernelStep(angles, self.kind, work, self.survey, kernels)
             hidden = self.stack.run(x, step)
+            step.record(FINAL_STATES, hidden)
             return hidden if head is None else kernels.linear(hidden, [head])
 
         context, records = work.context, work.records or {}

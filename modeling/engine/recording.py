@@ -15,7 +15,7 @@ from ..ops.spans import staged
 from .checks import CheckedOps, compare
 from .step import Records
 
-MOST_QUERIES, MOST_TOKENS, MOST_RECORDINGS = 16, 256, 8
+MOST_QUERIES, MOST_TOKENS, MOST_RECORDINGS = 16, 256, 20
 # A pass over the hidden states and their angles, which fills the records.
 Compute = Callable[[CheckedOps, Tensor, Tensor, Records], Tensor]
 
@@ -62,7 +62,7 @@ class Recordings:
     def __init__(
         self, make_ops: type[Ops], device: torch.device, say: Callable[[str], None]
     ) -> None:
-        self.make_ops, self.say = make_ops, say
+        self.make_ops, self.device, self.say = make_ops, device, say
         self.by_storage: WeakKeyDictionary[Storage, dict[Hashable, Recording]] = WeakKeyDictionary()
         self.rehearsed: set[Hashable] = set()
         self.spares = Spares(make_ops.spare_bytes, device)
@@ -70,6 +70,10 @@ class Recordings:
 
     def __del__(self) -> None:
         self.spares.close()
+
+    def another(self) -> "Recordings":
+        """For the same layers on other ops."""
+        return Recordings(self.make_ops, self.device, self.say)
 
     def suits(self, context: Context) -> bool:
         if not isinstance(context, OwnContext):
@@ -92,7 +96,9 @@ class Recordings:
             # The first of its size runs unrecorded too, which checks its kernels and its replay.
             size = kind, kernels.size_class(sum(queries)), queries[0] > 1
             wanted = None if size in self.rehearsed else unrecorded()
-            recording = self._record(compute, inputs, wanted) if kernels.passed else None
+            recording = (
+                None if kernels.is_plain else self._record(kernels.ops, compute, inputs, wanted)
+            )
             if recording is None:
                 return unrecorded()  # which also mends what a faulty replay stored
             self.rehearsed.add(size)
@@ -101,10 +107,12 @@ class Recordings:
             del recordings[next(iter(recordings))]
         return recording.replay(inputs)
 
-    def _record(self, compute: Compute, inputs: Inputs, wanted: Tensor | None) -> Recording | None:
+    def _record(
+        self, ops: Ops, compute: Compute, inputs: Inputs, wanted: Tensor | None
+    ) -> Recording | None:
         try:
             with torch.inference_mode(False), torch.no_grad():  # replays may be in either mode
-                recording = Recording(self.make_ops(), compute, inputs)
+                recording = Recording(ops, compute, inputs)
             if wanted is not None:
                 compare("a replayed step", recording.replay(inputs), wanted, inputs.x.dtype)
         except torch.OutOfMemoryError:

@@ -156,7 +156,8 @@ class Survey:
     """The plain modules under some roots, and views of their weights. It holds no copy of one."""
 
     def __init__(self, roots: dict[str, nn.Module], like: Tensor) -> None:
-        self.device, self.dtype = like.device, like.dtype
+        self.device, self.dtype, self.like = like.device, like.dtype, like.new_empty(0)
+        self.experience: object = None  # what generation has learnt about these very weights
         self.is_watched = not all(map(is_tokenwise, roots.values()))
         # What is the matter with the first module that is not plain.
         self.obstacle: str | None = None

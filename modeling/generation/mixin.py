@@ -28,7 +28,10 @@ from ..engine.survey import is_patched, is_tokenwise, is_unwatched
 from ..hf.inputs import check_context, check_token_ids, real_columns
 from ..hf.tasks import CausalLM
 from ..private import ASSISTED, CACHE, OWN_LOOP, RIGHT_PADDING, STEP_METHODS, is_compiled, is_placed
+from .drafters import Drafter
 from .loop import Generated, Loop, Request
+from .passes import Passes
+from .speculation import automatic_speculation
 
 if TYPE_CHECKING:
     from transformers.generation.candidate_generator import CandidateGenerator
@@ -39,6 +42,7 @@ USUAL_ARGUMENTS = {
     "inputs_embeds",
     "use_cache",
     "logits_to_keep",
+    "tokenizer",  # for stop strings; the model takes no notice of it
     CACHE,
 }
 # `generate()` passes these on to the model, whatever they are.
@@ -210,10 +214,18 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
             outputs = self._prefill(
                 input_ids, generation_config, model_kwargs, not generation_config.is_assistant
             )
-            request = Request(input_ids, *rules, streamer, mask, positions, cache)
-            return Loop(self, plan, request).run(outputs.logits[:, -1])
+            request = Request(input_ids, *rules, streamer, cache)
+            passes = Passes(self, plan, cache, mask, positions)
+            speculation = automatic_speculation(
+                passes, request.chooser, lambda: self.own_drafters(passes)
+            )
+            return Loop(request, passes, speculation, outputs.logits[:, -1]).run()
 
     # Drafts
+
+    def own_drafters(self, passes: Passes) -> list[Drafter]:
+        """Those that only this family has."""
+        return []
 
     @ASSISTED.overrides
     def _assisted_decoding(

@@ -113,6 +113,14 @@ class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
             raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}")
         self.base_model.engine.requested = name
 
+    def set_drafts(self, drafts: bool) -> None:
+        """Whether `generate()` may draft tokens. That changes only its speed and its memory."""
+        if not isinstance(drafts, bool):
+            raise ValueError(f"drafts must be True or False, not {drafts!r}")
+        self.base_model.engine.drafts = drafts
+        for _, survey, _ in self.base_model.engine.surveys.values() if not drafts else ():
+            survey.experience = None  # and with it the 4-bit copy
+
     @property
     def last_backend(self) -> Backend | None:
         """What the latest forward pass ran on."""
@@ -144,6 +152,7 @@ class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
         *args: object,
         config: PreTrainedConfig | str | Path | None = None,
         backend: str = "auto",
+        drafts: bool = True,
         adapter_name: str = "default",
         output_loading_info: bool = False,
         **kwargs: Any,
@@ -165,4 +174,5 @@ class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
         if load.adapter and not hasattr(model, "peft_config"):
             report["missing_keys"] |= model.load_adapter(load.adapter, adapter_name).missing_keys
         model.set_backend(backend)
+        model.set_drafts(drafts)
         return (model, report) if output_loading_info else model

@@ -13,7 +13,6 @@ from ..engine.engine import Engine
 from ..engine.survey import Survey, fingerprint, known, view_of
 from ..layers.basic import MLP
 from ..ops.experts import ExpertBank, ExpertWeights, mixed
-from ..ops.plain import Ops
 from ..ops.weights import Matrix
 from .steps import mix_on_kernels
 
@@ -67,7 +66,7 @@ class ExpertList(nn.ModuleList):
         if place.type != "meta":
             x, chosen, weights = x.to(place), chosen.to(place), weights.to(place)
         kernels = self.engine.kernels(x)
-        bank = None if type(kernels.ops) is Ops else self._bank(x)
+        bank = None if kernels.is_plain else self._bank(x)
         if bank is None:
             return mixed(lambda index, tokens: self[index](tokens), x, chosen, weights).to(device)
         return mix_on_kernels(kernels, bank, x, chosen, weights, None).to(device)

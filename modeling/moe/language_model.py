@@ -11,14 +11,14 @@ from transformers.utils import ModelOutput
 
 from ...configuration.configuration_common import CheckedConfig
 from ..cache.kv_cache import KVCache
-from ..generation.loop import Generated, Request
-from ..generation.mixin import FlashGenerationMixin, is_from_transformers
+from ..generation.drafters import Drafter
+from ..generation.loop import Generated, Loop, Request
+from ..generation.mixin import FlashGenerationMixin
+from ..generation.passes import Passes
+from ..generation.speculation import Speculation
 from ..private import CACHE
-from .drafting import DraftingLoop
+from .drafting import HeadDrafter
 from .router import balancing_loss
-
-# These rules tell rows apart by their place in the batch, so they cannot be applied to one alone.
-BATCH_BOUND = ("Prefix", "Encoder", "Guidance", "SynthID")
 
 
 class MoeCausalLM(FlashGenerationMixin):
@@ -38,6 +38,9 @@ class MoeCausalLM(FlashGenerationMixin):
         rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **rest)
 
+    def own_drafters(self, passes: Passes) -> list[Drafter]:
+        return [] if self.model.mtp is None else [HeadDrafter(passes)]
+
     def generate_with_multi_token_head(
         self,
         input_ids: Tensor,
@@ -50,13 +53,8 @@ class MoeCausalLM(FlashGenerationMixin):
     ) -> Generated:
         if self.model.mtp is None:
             return super().generate_with_multi_token_head()
-        is_by_row = len(input_ids) == 1 or all(map(_applies_by_row, (*processors, *criteria)))
         # With dynamic RoPE, a draft's position would change the angles of the token before it.
-        can_draft = (
-            is_by_row
-            and kwargs.get("inputs_embeds") is None
-            and not self.config.rope_follows_length
-        )
+        can_draft = kwargs.get("inputs_embeds") is None and not self.config.rope_follows_length
         plan = self.plan_own_loop(config, synced_gpus, kwargs) if can_draft else None
         if plan is None:
             self.model.engine.say_once(
@@ -75,13 +73,9 @@ class MoeCausalLM(FlashGenerationMixin):
             hidden = self.model(
                 input_ids[:, -new:].to(self.input_device), **inputs, output_router_logits=False
             )[0]
-            request = Request(
-                input_ids, processors, criteria, config, streamer, mask, positions, cache
-            )
-            return DraftingLoop(self, plan, request).run_drafting(hidden, is_real.bool())
-
-
-def _applies_by_row(rule: object) -> bool:
-    return is_from_transformers(rule) and not any(
-        word in type(rule).__name__ for word in BATCH_BOUND
-    )
+            request = Request(input_ids, processors, criteria, config, streamer, cache)
+            passes = Passes(self, plan, cache, mask, positions)
+            drafter = HeadDrafter(passes)
+            drafter.start_from(hidden, input_ids, is_real.bool())
+            speculation = Speculation(passes, [drafter], controller=None)
+            return Loop(request, passes, speculation, self.logits_of(hidden[:, -1])).run()

@@ -52,6 +52,11 @@ class Ops:
     # Above each of these numbers of tokens, an op may take other kernels.
     size_steps: tuple[int, ...] = (1,)
 
+    @staticmethod
+    def tokens_alike(dtype: torch.dtype) -> int:
+        """How many tokens of a row give the same bits in one pass as they do one by one."""
+        return 1
+
     def capture(self, run: Callable[["Ops"], Tensor], device: torch.device) -> Callable[[], Tensor]:
         """A function that repeats `run`'s ops on the same memory, without `run`'s Python."""
         raise NotImplementedError

@@ -11,9 +11,10 @@ from exaone_ernie.hub_upload.random_weights import published_config
 
 def test_demo_says_that_it_uses_the_stand_in_and_streams_its_answer(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(demo, "DEFAULT", str(tmp_path / "refused"))
+    monkeypatch.setattr(demo, "STAND_IN_SIZE", "135M")
     assert main(["demo", "--prompt", "What is the capital of France?", "--max-new-tokens", "9"]) == 0
     out = capsys.readouterr().out
-    for part in ("did not provide", "Using a stand-in", "FlashErnie4_5_MoeForCausalLM", "Paris", "times as fast"):
+    for part in ("did not provide", "Using a stand-in", "FlashErnie4_5ForCausalLM", "Paris", "tokens a pass"):
         assert part in out
 
 
@@ -22,7 +23,9 @@ def test_bench_reports_ours_stock_and_the_limit(checkpoint, capsys):
     assert main(["bench", str(checkpoint(MOE)), "--device", "cpu", *sizes, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["layers"], report["random_weights"]) == (2, False)
-    assert all(report[row][phase] > 0 for row in ("ours", "stock", "limit") for phase in ("prefill", "decode"))
+    assert all(
+        report[row][phase] > 0 for row in ("ours", "drafted", "stock", "limit") for phase in ("prefill", "decode")
+    )
     # A process with torch takes over 100 MB. This one's peak also holds the bandwidth probe's gigabyte.
     peaks = [report[row]["peak_bytes"] for row in ("ours", "stock")]
     assert all(100e6 < peak < measure.peak_memory(torch.device("cpu")) - 500e6 for peak in peaks)

@@ -183,6 +183,9 @@ def test_the_stand_in_gives_smollm2s_own_tokens(stand_in):
     messages = [{"role": "user", "content": "Name three rivers."}]
     tokenizer = AutoTokenizer.from_pretrained(stand_in)
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    model, original = ours(stand_in), AutoModelForCausalLM.from_pretrained(stand_in_module.SOURCE, dtype=torch.float32)
+    model, original = (
+        ours(stand_in),
+        AutoModelForCausalLM.from_pretrained(stand_in_module.SOURCE.format("135M"), dtype=torch.float32),
+    )
     assert torch.equal(greedy(model, ids), greedy(original, ids))
     assert model.last_backend.kernels == "numba"

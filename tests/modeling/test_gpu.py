@@ -73,9 +73,9 @@ def test_float32_equals_stock(checkpoint, no_grad, name):
 
 
 def test_the_decode_step_never_waits_for_the_device(checkpoint, no_grad, monkeypatch):
-    from exaone_ernie.modeling.generation.loop import Loop
+    from exaone_ernie.modeling.generation.passes import Passes
 
-    def strict(*args, step=Loop.step):
+    def strict(*args, step=Passes.logits):
         torch.cuda.set_sync_debug_mode("error")
         try:
             return step(*args)
@@ -84,7 +84,7 @@ def test_the_decode_step_never_waits_for_the_device(checkpoint, no_grad, monkeyp
 
     model = ours(checkpoint(MOE), torch.bfloat16, backend="triton", **ON_GPU)
     first = greedy(model, **batch())
-    monkeypatch.setattr(Loop, "step", strict)
+    monkeypatch.setattr(Passes, "logits", strict)
     assert torch.equal(greedy(model, **batch()), first)
 
 

@@ -1,10 +1,12 @@
 """Matrix products that read each weight once, straight from its stored format."""
 
+from typing import TypeAlias
+
 from numba import float32, int32
 
 from .launch import Kernel, Pointer, helper
 from .simd import LANES, at, load, next_ticket, pointer_to, scratch, store
-from .tiles import ROWS, TOKENS, dot_tile, packed_tile
+from .tiles import MATMUL_TOKENS, ROWS, dot_tile, packed_tile
 
 # A job is one matrix and its tokens. `FIRST` is the first of them, `COLUMN` where the product
 # starts in a row of `out`.
@@ -13,11 +15,12 @@ JOB = 6
 # A thread takes up to this many rows at a time, and meets them with this many tokens.
 ROW_BLOCK, TOKEN_BLOCK = 512, 32
 PREFETCH_BYTES = 1024
-SUMS, ODD_TOKENS = ROW_BLOCK * TOKEN_BLOCK, TOKENS - 1
+SUMS, ODD_TOKENS = ROW_BLOCK * TOKEN_BLOCK, MATMUL_TOKENS - 1
+Rows: TypeAlias = tuple[Pointer, Pointer, Pointer, Pointer]
 
 
 @helper
-def _tickets(jobs: Pointer, count: int, step: int) -> int:
+def count_tickets(jobs: Pointer, count: int, step: int) -> int:
     total = 0
     for job in range(count):
         total += -(-jobs[job * JOB + HEIGHT] // step)
@@ -25,7 +28,7 @@ def _tickets(jobs: Pointer, count: int, step: int) -> int:
 
 
 @helper
-def _locate(jobs: Pointer, ticket: int, step: int) -> tuple[Pointer, int, int]:
+def locate(jobs: Pointer, ticket: int, step: int) -> tuple[Pointer, int, int]:
     """A ticket's job, its first row and its number of rows."""
     while ticket * step >= jobs[HEIGHT]:
         ticket -= -(-jobs[HEIGHT] // step)
@@ -34,9 +37,7 @@ def _locate(jobs: Pointer, ticket: int, step: int) -> tuple[Pointer, int, int]:
 
 
 @helper
-def _spread(
-    block: Pointer, stride: int, i: int, apart: int, height: int
-) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+def _spread(block: Pointer, stride: int, i: int, apart: int, height: int) -> Rows:
     """Four rows that lie far apart. Memory serves four long streams faster than one."""
     last = height - 1
     return (
@@ -55,65 +56,73 @@ def _write(out: Pointer, stride: int, sums: Pointer, tokens: int, apart: int, he
                 store(out, token * stride + r * apart + i, sums[token * ROW_BLOCK + i * ROWS + r])
 
 
+@helper
+def _multiply(
+    rows: Rows, x: Pointer, tokens: int, depth: int, sums: Pointer, row_bytes: int
+) -> None:
+    """Each pass fetches its share of the next rows, so that memory works while we multiply."""
+    passes, done = -(-tokens // MATMUL_TOKENS), 0
+    pace, share = -(-64 // passes), row_bytes // passes
+    for index in range(passes):
+        count = -(-(tokens - done) // (passes - index))  # even passes: one token is a poor one
+        inputs, tile = at(x, done * depth), at(sums, done * ROW_BLOCK)
+        ahead = row_bytes + index * share if passes > 1 else PREFETCH_BYTES
+        if count == MATMUL_TOKENS:
+            dot_tile(MATMUL_TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+        elif count == 1:
+            dot_tile(1, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+        elif count == 2:
+            dot_tile(2, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+        else:
+            dot_tile(ODD_TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
+        done += count
+
+
 @Kernel
 def matmul(begin: int, end: int, arguments: Pointer) -> None:
-    counter, workers, jobs, job_count, step, like, x, depth, out, out_stride, item_size = arguments[
-        0
-    ]
-    tickets, sums = _tickets(jobs, job_count[0], step), scratch(SUMS)
+    counter, workers, jobs, job_count, step, like = arguments[0][:6]
+    x, depth, out, out_stride, item_size = arguments[0][6:]
+    tickets, sums = count_tickets(jobs, job_count[0], step), scratch(SUMS)
     row_bytes = depth * item_size
     for _ in range(begin, end):
         while True:
             ticket = next_ticket(counter, tickets, workers)
             if ticket >= tickets:
                 break
-            job, top, height = _locate(jobs, ticket, step)
+            job, top, height = locate(jobs, ticket, step)
             block, apart = at(pointer_to(like, job[DATA]), top * depth), -(-height // ROWS)
             for first in range(job[FIRST], job[FIRST] + job[COUNT], TOKEN_BLOCK):
                 tokens = min(TOKEN_BLOCK, job[FIRST] + job[COUNT] - first)
-                # Each pass over the rows fetches its share of the next ones, so memory works while
-                # we multiply.
-                passes = -(-tokens // TOKENS)
-                pace, share = -(-64 // passes), row_bytes // passes
                 for i in range(apart):
                     rows = _spread(block, depth, i, apart, height)
-                    for token in range(0, tokens, TOKENS):
-                        inputs, tile = (
-                            at(x, (first + token) * depth),
-                            at(sums, token * ROW_BLOCK + i * ROWS),
-                        )
-                        ahead = (
-                            row_bytes + token // TOKENS * share if passes > 1 else PREFETCH_BYTES
-                        )
-                        if tokens - token >= TOKENS:
-                            dot_tile(TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
-                        elif tokens - token == 1:
-                            dot_tile(1, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
-                        elif tokens - token == 2:
-                            dot_tile(2, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
-                        else:
-                            dot_tile(ODD_TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
-                _write(
-                    at(out, first * out_stride + job[COLUMN] + top),
-                    out_stride,
-                    sums,
-                    tokens,
-                    apart,
-                    height,
-                )
+                    _multiply(
+                        rows, at(x, first * depth), tokens, depth, at(sums, i * ROWS), row_bytes
+                    )
+                target = at(out, first * out_stride + job[COLUMN] + top)
+                _write(target, out_stride, sums, tokens, apart, height)
+
+
+@Kernel
+def split(begin: int, end: int, arguments: Pointer) -> None:
+    """Widen bfloat16 inputs once for all rows: a vector of even columns, then one of odd ones."""
+    x, out = arguments[0]
+    for chunk in range(begin, end):
+        for lane in range(LANES):
+            for part in range(2):
+                out[(2 * chunk + part) * LANES + lane] = x[2 * (chunk * LANES + lane) + part] << 16
 
 
 @Kernel
 def packed_matmul(begin: int, end: int, arguments: Pointer) -> None:
     counter, workers, jobs, job_count, step, like, x, words, out, out_stride = arguments[0][:10]
     scale_like, groups, x_stride, bits, group_words, paired = arguments[0][10:]
-    tickets, sums = _tickets(jobs, job_count[0], step), scratch(SUMS)
+    tickets, sums = count_tickets(jobs, job_count[0], step), scratch(SUMS)
     for _ in range(begin, end):
         while True:
             ticket = next_ticket(counter, tickets, workers)
             if ticket >= tickets:
                 break
-            job, top, height = _locate(jobs, ticket, step)
+            job, top, height = locate(jobs, ticket, step)
             block, apart = at(pointer_to(like, job[DATA]), top * words), -(-height // ROWS)
             block_scales = at(pointer_to(scale_like, job[SCALES]), top * groups)
             for first in range(job[FIRST], job[FIRST] + job[COUNT], TOKEN_BLOCK):

@@ -14,7 +14,7 @@ from ..weights import Destination, Matrix, NormWeights, Pairing, Rotation
 from .attention import MAX_HEAD_SIZE, QUERIES, attend, merge
 from .kernels import ADJACENT, HALVES, UNROTATED, add_norm, norm_add, rotate_store, silu_product
 from .launch import Constant, Kernel
-from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, arrange, matmul, packed_matmul, unpack
+from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, arrange, matmul, packed_matmul, split, unpack
 from .recorder import Recorder
 from .simd import IS_AMD, LANES
 from .tiles import is_paired
@@ -22,6 +22,8 @@ from .tiles import is_paired
 PAIRINGS = {None: UNROTATED, Pairing.HALVES: HALVES, Pairing.ADJACENT: ADJACENT}
 # Waking a second thread pays from about this many elements.
 THREAD_ELEMENTS = 16384
+# Up to this many tokens of a row give the same bits in one pass as they do one by one.
+FEW_TOKENS = 16
 
 
 @cache
@@ -57,8 +59,16 @@ class CpuOps(Ops):
         self.empty = self.recorder.empty
         self.counter = self.recorder.constant([0])
 
+    @staticmethod
+    def tokens_alike(dtype: torch.dtype) -> int:
+        gemm_starts = min(torch_gemm(dtype, packed)[0] for packed in (False, True))
+        return int(min(FEW_TOKENS, gemm_starts - 1))
+
+    def recording_twin(self) -> "CpuOps":
+        return CpuOps(recording=True)
+
     def capture(self, run: Callable[[Ops], Tensor], device: torch.device) -> Callable[[], Tensor]:
-        ops = CpuOps(recording=True)
+        ops = self.recording_twin()
         result = run(ops)
 
         def replay() -> Tensor:
@@ -135,12 +145,18 @@ class CpuOps(Ops):
         expect(q, q.shape, q)
         (tokens, heads, size), kv_heads = q.shape, keys.shape[1]
         group, tables, workers = heads // kv_heads, spans.on(q.device), torch.get_num_threads()
+        size_of_task, is_few = QUERIES, max(spans.queries) <= FEW_TOKENS
+        splits = -(-workers // (len(spans.queries) * kv_heads))
+        if is_few and (spans.window or splits > 1):
+            # Tokens that share a task would then cut their keys into blocks at other places.
+            size_of_task = max(n for n in range(1, QUERIES + 1) if group % n == 0)
         tasks = [
-            (span, first, min(QUERIES, queries * group - first))
+            (span, first, min(size_of_task, queries * group - first))
             for span, queries in enumerate(spans.queries)
-            for first in reversed(range(0, queries * group, QUERIES))  # longest first
+            for first in reversed(range(0, queries * group, size_of_task))  # longest first
         ]
-        splits = -(-workers // (len(tasks) * kv_heads))
+        if not is_few:
+            splits = -(-workers // (len(tasks) * kv_heads))
         parts = self.empty(tokens * heads * splits, size + 2, dtype=torch.float32)
         out = self.empty(*q.shape, dtype=q.dtype)
         self.launch(
@@ -181,6 +197,10 @@ class CpuOps(Ops):
         )
         common = workers, 1, self.counter, workers, jobs, job_count, step, like.data
         if like.scales is None:
+            is_bfloat16 = x.dtype == like.data.dtype == torch.bfloat16
+            if is_bfloat16 and LANES == 8 and len(x) > 1 and depth % 16 == 0:
+                narrow, x = x, self.empty(*x.shape, dtype=torch.int32)
+                self.launch(split, x.numel() // 16, THREAD_ELEMENTS, narrow, x)
             self.launch(matmul, *common, x, depth, out, out.shape[1], like.data.element_size())
             return
         bits, paired = (

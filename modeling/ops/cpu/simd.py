@@ -74,7 +74,7 @@ class Builder:
 
     def pick(self, first: ir.Value, lanes: Sequence[int], second: ir.Value = None) -> ir.Value:
         return self.shuffle_vector(
-            first, first if second is None else second, ir.VectorType(I32, len(lanes))(lanes)
+            first, first if second is None else second, ir.VectorType(I32, len(lanes))(list(lanes))
         )
 
     def splat(self, value: ir.Value, lanes: int = LANES) -> ir.Value:
@@ -96,6 +96,10 @@ class Builder:
         mask = self.icmp_signed("<", indices, self.splat(self.trunc(count, I32), lanes))
         name = f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0"
         return self.intrinsic(name, vector, pointer, I32(1), mask, vector(None))
+
+    def read_again(self) -> None:
+        """Stops the compiler from keeping what was read so far in registers that we need."""
+        self.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def write(self, pointer: ir.Value, vector: ir.Value) -> None:
         self.store(vector, self.bitcast(pointer, vector.type.as_pointer()), align=1)
@@ -130,9 +134,7 @@ class Builder:
         even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
         for _ in range(LANES.bit_length() - 1):
             pairs = zip(vectors[::2], [*vectors[1::2], FLOATS(None)])
-            vectors = [
-                self.fadd(self.pick(a, list(even), b), self.pick(a, list(odd), b)) for a, b in pairs
-            ]
+            vectors = [self.fadd(self.pick(a, even, b), self.pick(a, odd, b)) for a, b in pairs]
         return vectors[0]
 
     def prefetch(self, pointer: ir.Value, read_once: bool) -> None:

@@ -11,6 +11,10 @@ from .simd import FLOATS, HAS_BF16_DOT, I8, I64, LANES, WORDS, Builder, Kinds, p
 
 ROWS = 4
 TOKENS = LANES // ROWS
+# As many as leave registers for the operands: AVX2 has 16.
+MATMUL_TOKENS = max(TOKENS, 3)
+# Marks an input that `split` has prepared.
+SPLIT = types.int32
 
 
 def is_paired(bits: int, bfloat16: bool) -> bool:
@@ -43,12 +47,12 @@ def _dot_products(
         step(loop.index, None)
     with b.if_then(b.icmp_signed(">", rest, I64(0))):
         step(chunks, rest)
-    totals = b.totals([b.load(variable) for variable in sums])
-    for token in range(count // ROWS):
-        b.write(
-            b.at(out, b.mul(out_stride, I64(token))),
-            b.pick(totals, list(range(token * ROWS, (token + 1) * ROWS))),
-        )
+    for first in range(0, count, LANES):
+        part = sums[first : first + LANES]
+        totals = b.totals([b.load(variable) for variable in part])
+        for row in range(0, len(part), ROWS):
+            target = b.at(out, b.mul(out_stride, I64((first + row) // ROWS)))
+            b.write(target, b.pick(totals, range(row, row + ROWS)))
 
 
 def _prefetch(
@@ -86,7 +90,8 @@ def dot_tile(
         cgutils.unpack_tuple(b.ir, rows),
         [b.at(x, b.mul(depth, I64(t))) for t in range(tokens)],
     )
-    in_pairs = row_kind == x_kind == BFLOAT16
+    is_split = row_kind == BFLOAT16 and x_kind == SPLIT
+    in_pairs = is_split or row_kind == x_kind == BFLOAT16
     chunk = 2 * LANES if in_pairs else LANES
     pace = b.lshr(b.mul(pace, I64(chunk * row_kind.bitwidth // 8)), I64(6))
     multiply = b.dot_pairs if in_pairs and HAS_BF16_DOT else b.fma
@@ -108,6 +113,16 @@ def dot_tile(
     def add(sums: list[ir.Value], index: ir.Value, length: ir.Value) -> list[ir.Value]:
         if not isinstance(kinds[7], types.Literal):
             _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
+        if is_split:
+            for part in range(2):
+                b.read_again()
+                start = b.add(b.mul(index, I64(chunk)), I64(part * LANES))
+                right = [b.bitcast(b.read(b.at(pointer, start)), FLOATS) for pointer in inputs]
+                for r, row in enumerate(rows):
+                    left = operands(row, row_kind, index, length)[part]
+                    for t in range(tokens):
+                        sums[t * ROWS + r] = multiply(left, right[t], sums[t * ROWS + r])
+            return sums
         right = [operands(pointer, x_kind, index, length) for pointer in inputs]
         for r, row in enumerate(rows):
             for part, left in enumerate(operands(row, row_kind, index, length)):

@@ -257,7 +257,7 @@ def test_float64_and_registered_attention_functions(checkpoint):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_layers_own_forward_is_what_runs_on_the_kernels(checkpoint, name):
-    model, steps = ours(checkpoint(name)), []
+    model, steps = ours(checkpoint(name), drafts=False), []
     forward = inspect.unwrap(type(model.model.layers[0]).forward).__code__
 
     def watch(frame, event, _):

@@ -11,7 +11,7 @@ from tiny import ERNIE, FAMILIES, HYBRID, MOE, VOCAB, assert_exact, greedy, left
 from transformers import AutoTokenizer, DynamicCache, GenerationConfig, StaticCache, TopPLogitsWarper, pipeline
 
 from exaone_ernie.modeling.generation import sampling
-from exaone_ernie.modeling.generation.loop import Loop
+from exaone_ernie.modeling.generation.passes import Passes
 
 pytestmark = pytest.mark.usefixtures("no_grad", "small_buckets")
 BATCH = left_padded([tokens(21), tokens(5, seed=1), tokens(12, seed=2)])
@@ -61,8 +61,8 @@ def test_tokens_and_streams_equal_stocks(checkpoint, name, options):
 
 
 def test_plain_calls_take_our_loop_and_finished_rows_stop_costing(checkpoint, monkeypatch):
-    sizes, advance = [], Loop.advance
-    monkeypatch.setattr(Loop, "advance", lambda self, ids, *rest: sizes.append(len(ids)) or advance(self, ids, *rest))
+    sizes, logits = [], Passes.logits
+    monkeypatch.setattr(Passes, "logits", lambda self, ids: sizes.append(len(ids)) or logits(self, ids))
     model = ours(checkpoint(MOE))
     torch.manual_seed(0)
     answers = greedy(model, **BATCH, count=60, do_sample=True, eos_token_id=EARLY_ENDS, suppress_tokens=[0])[:, 21:]

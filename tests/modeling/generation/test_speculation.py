@@ -6,7 +6,8 @@ from test_generate import BATCH, EARLY_ENDS, Recorder
 from tiny import FAMILIES, HYBRID, MOE, THINKING, assert_exact, greedy, ours, stock, tokens
 from transformers import DynamicCache, StaticCache
 
-from exaone_ernie.modeling.moe.drafting import DraftingLoop
+from exaone_ernie.modeling.generation.speculation import Speculation
+from exaone_ernie.modeling.moe.drafting import HeadDrafter
 
 pytestmark = pytest.mark.usefixtures("no_grad", "small_buckets")
 # With few tokens to choose from, even a random head is often right.
@@ -15,35 +16,31 @@ FEW_TOKENS = {"suppress_tokens": [0, 1, 2, *range(6, 512)]}
 
 @pytest.fixture
 def verdicts(monkeypatch):
-    """Keeps drafts to the FEW_TOKENS, and counts the rows that were checked and the tokens that they gained."""
-    counts, advance, extend = {"checked": 0, "gained": 0}, DraftingLoop.advance, DraftingLoop.extend
+    """Keeps drafts to the FEW_TOKENS, and lists how many tokens each round gave."""
+    rounds, end_round = [], Speculation.end_round
 
-    def counted(key, method, amount):
-        def call(self, *args):
-            counts[key] += amount(*args)
-            return method(self, *args)
+    def note(self, input_ids, kept, **kwargs):
+        rounds.append(kept)
+        end_round(self, input_ids, kept, **kwargs)
 
-        return call
+    def choose(self, states):
+        return (self.passes.model.logits_of(states)[:, 3:6].argmax(-1) + 3).tolist()
 
-    def draft(self, states):
-        return self.model.logits_of(states)[:, 3:6].argmax(-1) + 3
-
-    monkeypatch.setattr(DraftingLoop, "draft", draft)
-    monkeypatch.setattr(DraftingLoop, "advance", counted("checked", advance, lambda ids, *_: len(ids)))
-    monkeypatch.setattr(DraftingLoop, "extend", counted("gained", extend, lambda *_: 1))
-    return counts
+    monkeypatch.setattr(HeadDrafter, "choose", choose)
+    monkeypatch.setattr(Speculation, "end_round", note)
+    return rounds
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 @pytest.mark.parametrize("options", [{"no_repeat_ngram_size": 5}, {"eos_token_id": 5, "min_new_tokens": 9}])
 def test_greedy_output_is_unchanged_for_a_batch(checkpoint, verdicts, backend, options):
     streams = Recorder(), Recorder()
-    options = options | FEW_TOKENS | BATCH
+    two_rows = {name: rows[:2] for name, rows in BATCH.items()}  # a draft counts if it is right in all
+    options = options | FEW_TOKENS | two_rows | {"count": 70}
     got = greedy(ours(checkpoint(MOE), backend=backend), **options, streamer=streams[0], use_mtp=True)
     assert torch.equal(got, greedy(stock(checkpoint(MOE)), **options, streamer=streams[1]))
     assert streams[0].events == streams[1].events
-    accepted = verdicts["gained"] - 3 - verdicts["checked"]
-    assert 0 < accepted < verdicts["checked"]
+    assert set(verdicts) == {1, 2}
 
 
 def test_sampling_keeps_its_distribution(checkpoint, verdicts):
@@ -53,16 +50,16 @@ def test_sampling_keeps_its_distribution(checkpoint, verdicts):
         torch.manual_seed(0)
         samples.append(greedy(model, tokens(1, 9), 60, do_sample=True, top_p=0.95, **FEW_TOKENS, **options))
     assert torch.equal(*samples)
-    assert 0 < verdicts["gained"] - 1 - verdicts["checked"] < verdicts["checked"]
+    assert set(verdicts) == {1, 2}
 
 
 def test_the_heads_logits_equal_stocks(checkpoint, monkeypatch):
     from transformers.generation.candidate_generator import MTPCandidateGenerator
 
-    got, wanted, draft, candidates = [], [], DraftingLoop.draft, MTPCandidateGenerator.get_candidates
+    got, wanted, draft, candidates = [], [], HeadDrafter.choose, MTPCandidateGenerator.get_candidates
 
     def our_spy(self, states):
-        got.append(self.model.logits_of(states))
+        got.append(self.passes.model.logits_of(states))
         return draft(self, states)
 
     def stock_spy(*args, **kwargs):
@@ -70,12 +67,11 @@ def test_the_heads_logits_equal_stocks(checkpoint, monkeypatch):
         wanted.extend([] if logits is None else [logits[0]])
         return ids, logits
 
-    monkeypatch.setattr(DraftingLoop, "draft", our_spy)
+    monkeypatch.setattr(HeadDrafter, "choose", our_spy)
     monkeypatch.setattr(MTPCandidateGenerator, "get_candidates", stock_spy)
     for load in (ours, stock):
         greedy(load(checkpoint(MOE)), tokens(1, 30), 12, use_mtp=True)
-    assert len(wanted) > 5
-    assert_exact(torch.cat(got[: len(wanted)]), torch.cat(wanted))
+    assert_exact(torch.cat(got[:10]), torch.cat(wanted[:10]))
 
 
 def test_the_cache_of_a_drafted_turn_serves_the_next(checkpoint, verdicts):

@@ -84,7 +84,8 @@ def test_it_is_automatic_only_when_memory_is_short(checkpoint, monkeypatch):
 def test_the_limit_of_a_container_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "CONTAINER_LIMIT", tmp_path / "memory.max")
     placement.CONTAINER_LIMIT.write_text("4096\n")
-    assert placement.available_memory() == 4096
+    (tmp_path / "memory.stat").write_text("anon 96\nfile 3000\n")
+    assert placement.available_memory() == 4000
     placement.CONTAINER_LIMIT.write_text("max\n")
     assert 4096 < placement.available_memory() < float("inf")
 

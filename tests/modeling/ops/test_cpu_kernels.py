@@ -14,17 +14,11 @@ from tiny import MOE, greedy, ours, tokens
 
 from exaone_ernie.modeling.ops.cpu import ops as cpu_ops
 from exaone_ernie.modeling.ops.cpu.ops import CpuOps
+from exaone_ernie.modeling.ops.cpu.rough import RoughMatrix, RoughOps
 from exaone_ernie.modeling.ops.spans import Spans
 from exaone_ernie.modeling.ops.weights import Matrix
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -69,6 +63,43 @@ def test_kernels_for_a_processor_with_avx2_only(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection]
     result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
     assert "3 passed" in result.stdout, result.stdout
+
+
+@given(st.integers(1, 600), st.integers(1, 5), st.sampled_from([2, 4]), st.integers(0, 99))
+def test_a_rough_product_is_exact_where_the_levels_can_hold_its_operands(rows, groups, bits, seed):
+    draw = torch.Generator().manual_seed(seed)
+    levels = torch.randint(16, (rows, groups, 32), generator=draw) - 8.0
+    levels[..., 0] = -8
+    if bits == 2:
+        levels = torch.where(levels < 0, -1.5, 1.5)
+    weight = (levels * 2.0 ** torch.randint(-3, 3, (rows, groups, 1), generator=draw)).flatten(1).bfloat16()
+    x = torch.randint(-127, 128, (1, groups * 32), generator=draw).bfloat16()
+    x[:, ::32] = 127
+    got = RoughOps({}).product(x, [RoughMatrix(weight, bits)] * 2, torch.float32)
+    torch.testing.assert_close(got, (x.float() @ weight.float().T).repeat(1, 2), atol=0.01, rtol=0)
+
+
+ROUGH_SCRIPT = """
+import sys, types, torch
+from exaone_ernie.modeling.ops.cpu import rough
+rough.HAS_AVX2 = False
+x, weight = torch.randn(1, 64), torch.randn(99, 64)
+if rough.HAS_VNNI:  # only compiled, because this processor may lack it
+    stub = types.SimpleNamespace(rows=8, columns=64, bits=4, words=torch.empty(0))
+    rough.RoughOps({}, recording=True).product(x, [stub], torch.float32)
+    ((function, _),) = rough.rough_product.compiled.values()
+    sys.exit("vpdpbusd" not in function._library.get_asm_str())
+got = rough.RoughOps({}).product(x, [rough.RoughMatrix(weight)], torch.float32)
+sys.exit(bool((got - x @ weight.T).norm() > 0.12 * got.norm()))
+"""
+
+
+@pytest.mark.skipif(torch.cpu.get_capabilities().get("avx2") is not True, reason="emulates other x86 processors")
+@pytest.mark.parametrize("extra", ["", ",+avxvnni", ",+avx512f,+avx512bw,+avx512vl,+avx512vnni"])
+def test_the_portable_rough_kernel_runs_and_those_for_vnni_compile(tmp_path, extra):
+    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"+sse2,+avx,+avx2,+fma,+f16c{extra}"}
+    environment = os.environ | features | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", ROUGH_SCRIPT], env=environment, check=True)
 
 
 def test_tensors_that_do_not_fit_are_refused():
