@@ -55,7 +55,8 @@ class MoeLoad(Load):
         for module in model.modules():
             if isinstance(module, (CorrectionBias, MultiTokenHead)):
                 module.requires_grad_(False)
-        if any(map(is_stack, self.tensors)) and not self.stored_scheme:
+        has_stacks = any(is_stack(name) for name, _ in model.named_parameters())
+        if has_stacks and not (self.stored_scheme or self.asked_scheme):
             # Or saving would follow the source, and not the published names.
             set_renamings(model, None)
         if self.gpu:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import initialization as init
 from transformers.conversion_mapping import (
     get_checkpoint_conversion_mapping,
@@ -32,6 +32,7 @@ from .loading import MoeContents, MoeLoad
 from .multi_token import MultiTokenHead
 from .router import CorrectionBias, Router
 from .saving import readable_by_stock
+from .stacking import read_with_stacks
 from .state import rename_experts, rename_multi_token_head
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ class MoePreTrainedModel(FlashPreTrainedModel):
     @EXPERT_MODULES.overrides
     def _load_pretrained_model(
         model: nn.Module,
-        state_dict: dict[str, Tensor] | None,
+        state_dict: dict[str, object] | None,
         checkpoint_files: list[str] | None,
         load_config: "LoadStateDictConfig",
         **kwargs: Any,
@@ -146,6 +147,8 @@ class MoePreTrainedModel(FlashPreTrainedModel):
                 if "experts" not in str(rule.source_patterns)
             ]
             load_config = replace(load_config, weight_mapping=rules)
+        elif state_dict is None and checkpoint_files:
+            state_dict = read_with_stacks(model, checkpoint_files, load_config)
         return FlashPreTrainedModel._load_pretrained_model(
             model, state_dict, checkpoint_files, load_config, **kwargs
         )

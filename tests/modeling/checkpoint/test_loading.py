@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,3 +198,11 @@ def test_a_revision_is_honoured_and_then_cached(hub, two_commits):
         model = ours("bob/model", revision="next", local_files_only=offline, backend="torch")
         assert_exact(model(IDS).logits, wanted(IDS).logits)
     assert not [line for line in hub.log if re.search("bob/model", line)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_stacking_the_experts_leaves_their_files_out_of_memory(checkpoint):
+    folder = checkpoint(MOE, moe_intermediate_size=2048)
+    model = ours(folder, torch.bfloat16)
+    mappings = re.findall(rf"{re.escape(str(folder))}.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.S)
+    assert mappings and sum(map(int, mappings)) << 10 < 0.5 * model.get_memory_footprint()
