@@ -27,6 +27,7 @@ from .hub_upload.companions import VOCABULARIES
 from .hub_upload.families import parse_config
 from .modeling.checkpoint.files import Checkpoint
 from .modeling.private import CACHE
+from .placement import device_map_for
 
 
 class Interrupt(StoppingCriteria):
@@ -183,7 +184,8 @@ def chat(
         raise ValueError(f"the chat template of {model} has no switch for thinking")
     if base_of(checkpoint) is checkpoint:
         revision = checkpoint.revision  # the commit that the tokenizer came from
-    loaded = from_pretrained(model, revision=revision, dtype=dtype, device_map=device or "auto")
+    device_map = device or device_map_for(checkpoint, dtype)
+    loaded = from_pretrained(model, revision=revision, dtype=dtype, device_map=device_map)
     options = {"do_sample": False} if greedy else {}
     conversation = Conversation(
         loaded, tokenizer, system, thinking, max_new_tokens=max_new_tokens, **options

@@ -19,6 +19,8 @@ from .hub_upload.build import build
 from .hub_upload.hub_errors import one_line
 from .hub_upload.stand_in import SOURCE, write_stand_in
 from .measure import describe, drafts_of, time_generate
+from .modeling.checkpoint.files import Checkpoint
+from .placement import device_map_for
 
 DEFAULT = "baidu/ERNIE-4.5-0.3B-PT"
 STAND_IN_SIZE = "360M"
@@ -61,7 +63,7 @@ def _compare(repo: Path, prompt: str, new_tokens: int) -> None:
 
     ours = _time_ours(repo, ids, new_tokens, prompt, tokenizer)
     print("\nTiming stock transformers on the same prompt.")
-    model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=False, device_map="auto")
+    model = _load(repo, is_ours=False)
     _decode_speed(model, ids, 3)
     stock = _decode_speed(model, ids, new_tokens)
     print(f"\nstock          {stock:7.1f} tokens/s  ({describe(model.device)})")
@@ -69,10 +71,17 @@ def _compare(repo: Path, prompt: str, new_tokens: int) -> None:
         print(f"{name:15}{speed:7.1f} tokens/s  ({speed / stock:.1f} times as fast; {note})")
 
 
+def _load(repo: Path, is_ours: bool) -> PreTrainedModel:
+    device_map = device_map_for(Checkpoint(repo))
+    return AutoModelForCausalLM.from_pretrained(
+        repo, trust_remote_code=is_ours, device_map=device_map
+    )
+
+
 def _time_ours(
     repo: Path, ids: Tensor, new_tokens: int, prompt: str, tokenizer: PreTrainedTokenizerBase
 ) -> dict[str, tuple[float, str]]:
-    model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=True, device_map="auto")
+    model = _load(repo, is_ours=True)
     print(f"Loaded {type(model).__name__} as remote code.")
     print("Warming up: the first answers compile kernels, and make the copy that drafts.")
     for _ in range(3):
