@@ -126,7 +126,7 @@ def gemm_probe(device: torch.device) -> Callable[[], float]:
     """Operations a second of torch's GEMM: in float32 on a CPU, in bfloat16 elsewhere."""
     size, dtype = (2048, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return lambda: 2 * size**3 / seconds(lambda: matrix @ matrix.T.contiguous().T, device)
+    return lambda: 2 * size**3 / seconds(lambda: matrix @ matrix.T, device)
 
 
 def _active(model: PreTrainedModel, measure: Callable[[Tensor], int]) -> float:

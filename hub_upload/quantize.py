@@ -185,7 +185,7 @@ def _packed(
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         if packing := formats.get(role_of(name) or ""):
-            words, scales, _ = rounded(tensor, *packing)
+            words, scales, *_ = rounded(tensor, *packing)
             assert scales is not None
             yield f"{name}_packed", words
             yield f"{name}_scale", scales

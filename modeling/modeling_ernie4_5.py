@@ -3,8 +3,8 @@
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration.configuration_ernie4_5 import FlashErnie4_5Config
+from .engine.modules import known
 from .engine.step import Hidden, Step
-from .engine.survey import known
 from .generation.mixin import FlashGenerationMixin
 from .hf.decoder import Decoder
 from .hf.pretrained import FlashPreTrainedModel

@@ -12,8 +12,8 @@ from transformers.utils.output_capturing import OutputRecorder
 
 from ..configuration.configuration_ernie4_5_moe import FlashErnie4_5_MoeConfig
 from .checkpoint.contents import Contents
+from .engine.modules import known
 from .engine.step import Hidden, Step
-from .engine.survey import known
 from .generation.mixin import FlashGenerationMixin
 from .hf.decoder import Decoder
 from .hf.tasks import SequenceClassifier, TokenClassifier

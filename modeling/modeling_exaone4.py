@@ -8,8 +8,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration.configuration_exaone4 import FlashExaone4Config
 from .cache.storage import Window
+from .engine.modules import known
 from .engine.step import Hidden, Step
-from .engine.survey import known
 from .generation.mixin import FlashGenerationMixin
 from .hf.decoder import Decoder
 from .hf.pretrained import FlashPreTrainedModel

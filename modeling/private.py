@@ -1,4 +1,4 @@
-"""Every private name of torch, transformers and accelerate that this code leans on.
+"""Every private name of torch, transformers, accelerate and PEFT that this code leans on.
 
 Published code is frozen, while those libraries move on. So each `Feature` checks its names and
 their parameters at first use. If one has gone, it steps down with one warning, or refuses.
@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property, wraps
+from operator import attrgetter
 from pathlib import Path
 from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
@@ -87,6 +88,8 @@ def mentioned_by(function: Callable[..., object]) -> object:
 # These need no check.
 HARMLESS = {
     "_old_forward": "accelerate's wrappers would count as the user's, which is only slower",
+    "_hf_hook": "modules that accelerate has placed would be called, which is only slower",
+    "_did_swap_in_out_features": "PEFT would compute a LoRA on stacked experts, only slower",
     "_to_copy": "deferred logits would be computed at their first cast",
     "_flash_attention_forward": "it is tried against SDPA at first use, like every kernel",
     "_commit_hash": "only versions of transformers that are already out have it",
@@ -144,8 +147,11 @@ def is_hooked(module: nn.Module) -> bool:
         return True
     forward = module._forward_hooks or module._forward_pre_hooks
     backward = module._backward_hooks or module._backward_pre_hooks
-    everywhere = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-    return bool(forward or backward or everywhere)
+    return bool(forward or backward) or _has_global_hooks()
+
+
+def _has_global_hooks() -> bool:
+    return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
 
 
 def module_contents(module: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
@@ -154,6 +160,27 @@ def module_contents(module: nn.Module) -> tuple[list[nn.Module], list[nn.Paramet
         return list(module.children()), list(module.parameters(recurse=False))
     children = [child for child in module._modules.values() if child is not None]
     return children, [weight for weight in module._parameters.values() if weight is not None]
+
+
+def own_weights(modules: list[nn.Module]) -> list[nn.Parameter | None]:
+    if MODULE_STATE.fault:
+        return [weight for module in modules for weight in module.parameters(recurse=False)]
+    return [weight for module in modules for weight in module._parameters.values()]
+
+
+def module_marks(modules: list[nn.Module]) -> list[object]:
+    """These change with the modules' children, and with `is_hooked` or `is_compiled` of any."""
+    if MODULE_STATE.fault or GLOBAL_HOOKS.fault:
+        return [child for module in modules for child in module.children()]
+    hooks = attrgetter(
+        "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    )
+    return [
+        _has_global_hooks(),
+        *map(any, map(hooks, modules)),
+        *map(attrgetter("_compiled_call_impl"), modules),
+        *[child for module in modules for child in module._modules.values()],
+    ]
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -181,6 +208,21 @@ def is_placed(module: nn.Module) -> bool:
     is_accelerates = origin == "accelerate.hooks" and "_old_forward" in vars(module)
     is_placer = is_accelerates or origin.startswith("transformers.distributed.")
     return is_placer and wrapped == MethodType(type(module).forward, module)
+
+
+def only_moves_inputs(module: nn.Module, device: torch.device) -> bool:
+    """accelerate's wrapper does nothing to this module but bring its inputs to `device`."""
+    hook = vars(module).get("_hf_hook")
+    if not is_placed(module) or hook is None or type(hook).__name__ != "AlignDevicesHook":
+        return False
+    target = device if hook.execution_device is None else hook.execution_device
+    target = torch.device(device.type, target) if isinstance(target, int) else torch.device(target)
+    return target == device and not (hook.offload or hook.io_same_device)
+
+
+def is_lora_like_linear(layer: object) -> bool:
+    """Older versions of PEFT take each matrix of a stack for its transpose."""
+    return bool(getattr(layer, "_did_swap_in_out_features", False))
 
 
 # transformers
@@ -325,6 +367,19 @@ def leave_out_of_saves(model: PreTrainedModel, names: set[str]) -> None:
 
 def attention_name(config: PreTrainedConfig) -> str:
     return (config._attn_implementation or "sdpa").removeprefix("paged|")
+
+
+def pages_of(
+    cache: Cache, layer: int, batch: Mapping[str, Any]
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """A global layer's keys and values [pages, tokens, heads, size], and the slots that the batch
+    sees. None if this version of transformers does not show them."""
+    allocator = getattr(cache, "layer_to_allocator", {}).get(layer)
+    if not getattr(allocator, "supports_block_table", False) or allocator is None:
+        return None
+    read, written = batch["read_index"][allocator.index], batch["write_index"][allocator.index]
+    keys, values = allocator.get_cache_for_block_table(layer)
+    return keys, values, read if len(read) else written
 
 
 def update_paged_cache(

@@ -1,7 +1,6 @@
-"""Where a step's keys come from: the step alone, our cache, one of stock's, or the paged one."""
+"""Where a step's keys come from: the step alone, our cache, or one of stock's."""
 
 from collections.abc import Sequence
-from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -9,9 +8,8 @@ from transformers import Cache
 
 from ..ops.spans import Spans
 from ..ops.weights import Destination
-from ..private import update_paged_cache
 from .pieces import Piece
-from .storage import Window
+from .storage import Storage, Window
 from .store import LOST_KEYS, KeyStore, span_length
 
 
@@ -41,11 +39,14 @@ class Context:
         return self.visible(layer, k, v)
 
 
-class OwnContext(Context):
-    def __init__(self, store: KeyStore, pieces: list[Piece], later: Sequence[Piece] = ()) -> None:
-        super().__init__(store.windows, store.append(pieces, later))
-        self.storage = store.storage
-        self.is_decoding = all(piece.past for piece in pieces)
+class StoredContext(Context):
+    """Keys are written and read where they lie, so a decode step can be recorded."""
+
+    def __init__(
+        self, windows: list[Window], spans: dict[Window, Spans], storage: Storage, is_decoding: bool
+    ) -> None:
+        super().__init__(windows, spans)
+        self.storage, self.is_decoding = storage, is_decoding
 
     def destination(self, layer: int, k: Tensor) -> Destination:
         keys, values = self.storage.buffers(layer, self.windows[layer], k)
@@ -55,6 +56,12 @@ class OwnContext(Context):
         keys, values, slots = self.destination(layer, k)
         keys[slots], values[slots] = k.to(keys.dtype), v.to(keys.dtype)
         return keys, values
+
+
+class OwnContext(StoredContext):
+    def __init__(self, store: KeyStore, pieces: list[Piece], later: Sequence[Piece] = ()) -> None:
+        spans = store.append(pieces, later)
+        super().__init__(store.windows, spans, store.storage, all(piece.past for piece in pieces))
 
 
 class StockContext(Context):
@@ -89,28 +96,6 @@ class StockContext(Context):
         held = self.cache.update(padded(keys), padded(values), layer, {})
         keys, values = (x[rows, :, columns].to(keys.dtype) for x in held)
         return keys, values
-
-
-class PagedBatch(TypedDict):
-    """What transformers' continuous batching passes along with its tokens, already packed."""
-
-    cu_seq_lens_q: Tensor
-    cu_seq_lens_k: Tensor | dict[str, Tensor]
-
-
-class PagedContext(Context):
-    def __init__(self, cache: Cache, windows: list[Window], batch: PagedBatch) -> None:
-        queries, spans = batch["cu_seq_lens_q"].diff().tolist(), {}
-        for window in set(windows):
-            offsets = batch["cu_seq_lens_k"]
-            if isinstance(offsets, dict):
-                offsets = offsets[layer_type(window)]
-            spans[window] = Spans(queries, offsets.diff().tolist(), window)
-        super().__init__(windows, spans)
-        self.cache, self.batch = cache, batch
-
-    def visible(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return update_paged_cache(self.cache, keys, values, layer, self.batch)
 
 
 def layer_type(window: Window) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from .storage import Storage, Window
+from .conversion import is_gapless, stock_layers, store_from
+from .storage import Spares, Storage, Window
 from .store import KeyStore
 
 EDITED = "the cache's layers were edited while the model was using it; edit them between calls"
@@ -28,7 +29,7 @@ def given_to_generate(cache: Cache | None) -> Iterator[None]:
 
 
 class KVCache(DynamicCache):
-    """An empty `DynamicCache` becomes one of these when the model first fills it.
+    """A `DynamicCache` becomes one of these when the model uses it.
 
     When other code asks for its `layers`, it turns back into a `DynamicCache` with the same
     content, so it can be read and edited like stock's. While the model uses it, they get a copy.
@@ -38,27 +39,42 @@ class KVCache(DynamicCache):
     is_croppable = True
     store: KeyStore
     is_in_use = False
+    is_reused = False  # by assisted generation, whose first pass then leaves out what is cached
     lent: tuple[list[DynamicLayer], list[Tensor]] | None = None  # the copy, and what it held
 
     @classmethod
-    def can_adopt(cls, cache: Cache | None) -> bool:
-        if cache is None or type(cache) is not DynamicCache:
-            return isinstance(cache, cls)
-        usual = DynamicLayer, DynamicSlidingWindowLayer
-        is_usual = all(type(layer) in usual for layer in cache.layers) and not cache.offloading
-        return is_usual and cache.get_seq_length() == 0
-
-    @classmethod
-    def adopt(cls, cache: Cache, windows: list[Window]) -> "KVCache":
-        if not isinstance(cache, cls):
-            keeps_past = any(getattr(layer, "record_past", False) for layer in cache.layers)
-            cache.store = KeyStore(windows, keeps_past)
-            cache.__class__ = cls
-        elif cache.store.windows != windows:
-            if cache.store.width:
-                raise ValueError("this cache was filled by a model with other layers")
-            cache.store = KeyStore(windows, cache.store.keeps_past)
+    def adopted(
+        cls,
+        cache: Cache | None,
+        windows: list[Window],
+        is_real: Tensor,
+        dtype: torch.dtype,
+        spares: Spares,
+    ) -> "KVCache | None":
+        """The same object as one of ours, if it can be. `is_real` is [rows, cached columns]."""
+        if isinstance(cache, cls):
+            if cache.store.windows != windows:
+                if cache.store.width:
+                    raise ValueError("this cache was filled by a model with other layers")
+                cache.store = KeyStore(windows, cache.store.keeps_past)
+            if not cache.storage.layers:  # another plan's storage may have another dtype or device
+                cache.store.spares = spares
+            return cache
+        if cache is None or type(cache) is not DynamicCache or cache.offloading:
+            return None
+        if any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer) for x in cache.layers):
+            return None
+        if (store := store_from(cache, windows, is_real, dtype, spares)) is None:
+            return None
+        cache.store = store
+        cache.__class__ = cls
+        vars(cache)["layers"] = []  # the property hides them, but they would stay in memory
         return cache
+
+    @property
+    def shown(self) -> Cache:
+        """What the caller knows this cache as."""
+        return self
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -140,15 +156,16 @@ class KVCache(DynamicCache):
         store = self.store
         with store.lock:
             if GENERATING.get(id(self)) not in (None, threading.get_ident()):
-                return _stock_layers(store.copy())
+                return stock_layers(store.copy())
             if self.is_in_use:
                 if self.lent is None:
-                    layers = _stock_layers(store.copy())
+                    layers = stock_layers(store.copy())
                     self.lent = layers, [tensor.clone() for tensor in _tensors(layers)]
                 return self.lent[0]
             store.settle()
-            self.__dict__.update(layers=_stock_layers(store), layer_class_to_replicate=None)
-            if not _is_gapless(store):
+            self.__dict__.update(layers=stock_layers(store), layer_class_to_replicate=None)
+            self.__dict__.pop("first_held", None)
+            if not is_gapless(store):
                 self.first_held = [
                     r.columns[r.dropped] if 0 < r.dropped < len(r) else 0 for r in store.rows
                 ]
@@ -163,33 +180,3 @@ def _tensors(layers: list[DynamicLayer]) -> list[Tensor]:
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a.to(b), b, rtol=0, atol=0, equal_nan=True)
-
-
-def _is_gapless(store: KeyStore) -> bool:
-    return all(not row.columns or row.columns[0] + len(row) == store.width for row in store.rows)
-
-
-def _stock_layers(store: KeyStore) -> list[DynamicLayer]:
-    # Stock's sliding layer counts padding as part of the window, so it cannot hold a row with gaps.
-    may_slide = _is_gapless(store)
-    layers = []
-    for index, window in enumerate(store.windows):
-        layer = DynamicLayer()
-        if window and may_slide:
-            layer = DynamicSlidingWindowLayer(sliding_window=window)
-            if store.keeps_past:
-                layer.activate_past_recording()
-        if store.width and index in store.storage.layers:
-            layer.update(*(_by_column(store, t, window) for t in store.storage.layers[index]))
-        layers.append(layer)
-    return layers
-
-
-def _by_column(store: KeyStore, buffer: Tensor, window: Window) -> Tensor:
-    """[rows, heads, columns, size], as stock lays keys out."""
-    rows, (heads, size) = store.rows, buffer.shape[1:]
-    laid_out = buffer.new_zeros(len(rows), heads, store.width, size)
-    for target, row, held in zip(laid_out, rows, buffer.unflatten(0, (len(rows), -1))):
-        columns = row.columns[row.first_held(window) :]
-        target[:, columns] = held[: len(columns)].transpose(0, 1)
-    return laid_out

@@ -23,15 +23,25 @@ def prepare_stock_cache(cache: Cache, is_real: Tensor, cached: int, windows: lis
         raise ValueError(
             "an interrupted call left this cache half written; start from an empty one"
         )
-    # Stock's sliding layers count padding that follows a real token as part of the window.
-    has_gaps = (is_real[:, :-1] & ~is_real[:, 1:]).any()
-    slides = cache.is_sliding[: len(windows)]
-    if any(slides) and (has_gaps or slides != [window is not None for window in windows]):
+    if slides_wrongly(cache, is_real, windows):
         stop_sliding(cache)
     needed = max(filter(None, windows), default=cached + 1) - 1
     for row, first in zip(is_real[:, :cached], getattr(cache, "first_held", ())):
         if row[:first].any() and row[first:].sum() < needed:
             raise ValueError(LOST_KEYS)
+
+
+def slides_wrongly(cache: Cache, is_real: Tensor, windows: list[Window]) -> bool:
+    """Stock's sliding layers count padding that follows a real token as part of the window."""
+    has_gaps = bool((is_real[:, :-1] & ~is_real[:, 1:]).any())
+    slides = cache.is_sliding[: len(windows)]
+    return any(slides) and (has_gaps or slides != [window is not None for window in windows])
+
+
+def check_room(cache: Cache, length: int) -> None:
+    is_bounded = getattr(cache, "is_compileable", False) and not any(cache.is_sliding)
+    if is_bounded and length > cache.get_max_length():
+        raise ValueError(f"the static cache holds {cache.get_max_length()} tokens, not {length}")
 
 
 def stop_sliding(cache: Cache) -> None:

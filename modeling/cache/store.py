@@ -2,10 +2,11 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ LOST_KEYS = (
 UNMASKED = "attention_mask shows cached tokens that an earlier mask hid, and their keys are gone"
 
 
+class Skipped(NamedTuple):
+    """The padding that `generate()` put after a row's end, whose keys it did not compute."""
+
+    column: int
+    position: int
+    token: int
+
+
 @dataclass
 class Row:
     """The tokens held for one row of the batch."""
@@ -29,6 +38,7 @@ class Row:
     dropped: int = 0  # how many of the first ones the sliding layers have let go
     pin: int | None = None  # a length that the row may yet be cut back to
     masked: tuple[int, ...] = ()  # columns whose keys were let go because a mask hid them
+    skipped: Skipped | None = None
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -65,10 +75,34 @@ class KeyStore:
         self.spares = Spares()
         self.move: Move | None = None
         self.way_back: tuple[list[Row], Storage] | None = None
+        # Appends the keys of a row's skipped columns up to an end, if its model still exists.
+        self.compute_skipped: Callable[[KeyStore, int, int], None] | None = None
         self.lock = threading.RLock()  # another thread may be copying the cache
 
     def __del__(self) -> None:
         self.spares.give(self.storage)
+
+    def hold(self, rows: list[Row], width: int) -> None:
+        """Start from these rows, whose keys the caller then writes."""
+        room = [0] * len(rows)
+        capacities = {window: self._capacity(rows, window, room) for window in set(self.windows)}
+        self.rows, self.width, self.storage = rows, width, self.spares.take(len(rows), capacities)
+        self.pin(on=self.keeps_past)
+
+    def fill_in(self, mask: Tensor | None = None) -> None:
+        """Compute the skipped keys, as far as `mask` shows any. The others count as masked."""
+        for index in range(len(self.rows)):
+            if (skipped := self.rows[index].skipped) is None:
+                continue
+            end = self.width
+            if mask is not None:
+                shown = mask[index, skipped.column : end].nonzero()
+                end = skipped.column + (int(shown[-1]) + 1 if len(shown) else 0)
+            if end > skipped.column and self.compute_skipped is not None:
+                self.compute_skipped(self, index, end)
+            row = self.rows[index]
+            absent = range(max(row.columns[-1] + 1, skipped.column), self.width)
+            row.masked, row.skipped = (*row.masked, *absent), None
 
     def open(self, rows: int, mask: Tensor | None = None) -> list[int]:
         """Begin a call, and count each row's tokens. Those that `mask` now hides are forgotten."""
@@ -78,6 +112,7 @@ class KeyStore:
                 self.rows = [Row(pin=0 if self.keeps_past else None) for _ in range(rows)]
             if len(self.rows) != rows:
                 raise ValueError(f"the cache holds {len(self.rows)} rows, but the input has {rows}")
+            self.fill_in(mask)
             kept = [] if mask is None else [flags[r.columns] for flags, r in zip(mask, self.rows)]
             for i, row in enumerate(self.rows):
                 if row.masked and (mask is None or mask[i, row.masked].any()):
@@ -129,7 +164,10 @@ class KeyStore:
                 storage.layers = self.storage.layers | sliding.layers
                 self.rows, self.storage, self.way_back = rows, storage, None
             for row in self.rows:
-                del row.columns[bisect_left(row.columns, self.width) :]
+                if row.skipped and row.skipped.column > self.width:
+                    row.skipped = None
+                end = row.skipped.column if row.skipped else self.width
+                del row.columns[bisect_left(row.columns, end) :]
                 row.dropped = min(row.dropped, len(row))
                 row.masked = tuple(column for column in row.masked if column < self.width)
 
@@ -161,6 +199,7 @@ class KeyStore:
             twin = KeyStore(self.windows, self.keeps_past)
             twin.rows = [row.copy() for row in self.rows]
             twin.width, twin.storage = self.width, self.storage.copy()
+            twin.compute_skipped = self.compute_skipped
             if self.way_back is not None:
                 rows, sliding = self.way_back
                 twin.way_back = [row.copy() for row in rows], sliding.copy()
@@ -170,6 +209,7 @@ class KeyStore:
     def __getstate__(self) -> tuple[list[Window], bool, list[Row], int, Storage]:
         """A copy, because sending a tensor to another process moves its memory."""
         twin = self.copy()
+        twin.fill_in()
         return twin.windows, twin.keeps_past, twin.rows, twin.width, twin.storage
 
     def __setstate__(self, state: tuple[list[Window], bool, list[Row], int, Storage]) -> None:
@@ -263,7 +303,7 @@ class KeyStore:
         if self.reach:
             shortest = len(tokens) if row.pin is None else min(len(tokens), row.pin)
             dropped = max(dropped, shortest - self.reach + 1)
-        return Row([row.columns[i] for i in tokens], dropped, row.pin, row.masked)
+        return replace(row, columns=[row.columns[i] for i in tokens], dropped=dropped)
 
     def _capacity(self, rows: list[Row], window: Window, room: Sequence[int]) -> int:
         needed, current = _needed(rows, window, room), self.storage.capacities.get(window, 0)

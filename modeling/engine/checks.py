@@ -124,6 +124,6 @@ class CheckedOps:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         if not len(rows):
             return x.new_zeros(*x.shape[:-1], sum(matrix.rows for matrix in matrices))
-        kind = tuple(matrix.format for matrix in matrices)
+        kind = tuple(matrix.kind for matrix in matrices)
         out = self.run("linear", kind, x, lambda ops, rows: ops.linear(rows, matrices), rows)
         return out.view(*x.shape[:-1], -1)

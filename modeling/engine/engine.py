@@ -1,7 +1,8 @@
 """The one place that chooses kernels and attention, from device, dtype and the caller's needs."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -15,10 +16,11 @@ from ..ops.plain import Ops
 from ..ops.spans import Spans
 from ..private import attention_name, is_under_a_transform, logger, sees_what_watches
 from .checks import CheckedOps, attention_trial, failure_of
+from .modules import is_tokenwise, plain_matrix
 from .plan import KernelPlan, Plan
 from .recording import Recordings
 from .step import AttentionKind, Stack
-from .survey import Survey, fingerprint, is_tokenwise, plain_matrix
+from .survey import Survey
 
 BACKENDS = ("auto", "torch", "numba", "triton")
 # Values of `attn_implementation`. Like SDPA itself, the default takes the best kernel that applies.
@@ -112,10 +114,25 @@ class Engine:
         self.passed: set[Hashable] = set()
         self.failures: dict[type[Ops], str] = {}
         self.flash_verdicts: dict[Hashable, str | None] = {}
-        self.surveys: dict[str, tuple[list[object], Survey, Recordings]] = {}
+        self.surveys: dict[str, tuple[Survey, Recordings]] = {}
+        self.experience: object = None  # what generation has learnt about these weights
+        self.calls = threading.local()
 
     def __reduce__(self) -> tuple[type["Engine"], tuple[str, bool]]:
         return Engine, (self.requested, self.drafts)
+
+    @property
+    def call(self) -> object:
+        """Stands for the `generate()` that this thread is in, if any."""
+        return getattr(self.calls, "current", None)
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        outer, self.calls.current = self.call, object()
+        try:
+            yield
+        finally:
+            self.calls.current = outer
 
     def note_drafts(self, drafter: str | None, tokens_per_pass: float) -> None:
         if self.last is not None:
@@ -219,16 +236,22 @@ class Engine:
         return self.failures.get(make_ops, make_ops)
 
     def _survey(self, stack: Stack, like: Tensor, make_ops: type[Ops]) -> tuple[Survey, Recordings]:
-        marks = [make_ops, like.device, like.dtype, *fingerprint(stack.layers, stack.norm)]
+        parts = stack.parts
         with self.lock:
             found = self.surveys.get(stack.name)
-            if found is None or found[0] != marks:
-                roots = {f"{stack.name}.layers": stack.layers, f"{stack.name}.norm": stack.norm}
+            is_current = found and found[0].is_of(list(parts.values()), like, self.call)
+            if not (found and is_current and found[1].make_ops is make_ops):
                 recordings = Recordings(make_ops, like.device, partial(_say_once, self.said))
-                found = self.surveys[stack.name] = marks, Survey(roots, like), recordings
-        _, survey, recordings = found
+                survey = Survey(parts, like)
+                if found and found[0].matrices.keys() != survey.matrices.keys():
+                    self.experience = None  # but it outlives a change of adapters
+                found = self.surveys[stack.name] = survey, recordings
+        survey, recordings = found
         if survey.obstacle:
-            self.say_once(f"decode steps are not recorded, because {survey.obstacle}")
+            self.say_once(
+                f"{survey.obstacle}, so it is called as usual, and its layer decodes more "
+                f"slowly. {survey.remedy}."
+            )
         return survey, recordings
 
     def _fail(self, make_ops: type[Ops], reason: str) -> None:

@@ -33,7 +33,7 @@ class KernelStep(PackedStep):
         """A module that is not plain may have changed the device, the dtype or the class."""
         if torch.compiler.is_compiling():  # inside a module that the user compiled
             return False
-        return type(x) is Tensor and x.dtype == self.survey.dtype and x.device == self.survey.device
+        return type(x) is Tensor and x.dtype == self.survey.dtype and x.device == self.angles.device
 
     def view(self, module: nn.Module, kind: type[V]) -> V | None:
         """The module's weights, if a kernel may stand in for it."""
@@ -44,7 +44,7 @@ class KernelStep(PackedStep):
         if not self.survey.is_plain(layer) or not (isinstance(x, Residual) or self.takes(x)):
             return super().run_layer(layer, x)
         self.trims = self.keep is not None and self.index == len(self.windows) - 1
-        return layer.forward(self._residual(x), self)
+        return layer.forward(self.residual(x), self)
 
     def finish(self, norm: nn.Module, x: Hidden) -> Tensor:
         if self.keep is not None and isinstance(x, Residual):
@@ -65,7 +65,7 @@ class KernelStep(PackedStep):
         weights = self.view(norm, NormWeights)
         if weights is None or not (isinstance(x, Residual) or self.takes(x)):
             return super().norm(norm, x)
-        x = self._residual(x)
+        x = self.residual(x)
         delta, x.pending = x.pending, None
 
         def op(ops: Ops, total: Tensor, delta: Tensor | None) -> Tensor:
@@ -94,10 +94,17 @@ class KernelStep(PackedStep):
         x.rounded = out.unflatten(0, x.shape)
         return x
 
-    def _residual(self, x: Hidden) -> Residual:
+    def residual(self, x: Hidden) -> Residual:
         if isinstance(x, Residual):
             return x
-        return Residual(self.kernels.ops.torch_op(_float32_copy, token_rows(x)), x)
+        total = self.kernels.ops.torch_op(_float32_copy, x)
+        return Residual(total, x if x.dtype == self.survey.dtype else None)
+
+    def unrounded(self, x: Hidden) -> Tensor:
+        """The stream as one float32 tensor, which `residual` takes up again."""
+        x = self.residual(x)
+        total = self.kernels.ops.torch_op(_rounded_sum, x.total, x.pending, torch.float32)
+        return total.unflatten(0, x.shape)
 
     def _make_ready(self, x: Residual) -> None:
         """For another addend."""
@@ -134,7 +141,7 @@ class KernelStep(PackedStep):
         def op(ops: Ops, rows: Tensor) -> Tensor:
             return ops.swiglu(rows, gate_matrix, up_matrix)
 
-        kind = gate_matrix.format, up_matrix.format
+        kind = gate_matrix.kind, up_matrix.kind
         return self.kernels.run("swiglu", kind, x, op, token_rows(x)).view(*x.shape[:-1], -1)
 
     # Attention
@@ -181,7 +188,7 @@ class KernelStep(PackedStep):
 
 
 def _float32_copy(x: Tensor) -> Tensor:
-    return x.to(torch.float32, copy=True)
+    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _rounded_sum(total: Tensor, pending: Tensor | None, dtype: torch.dtype) -> Tensor:

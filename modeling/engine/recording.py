@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..cache.context import Context, OwnContext
+from ..cache.context import Context, StoredContext
 from ..cache.storage import Spares, Storage
 from ..ops.plain import Ops
 from ..ops.spans import staged
@@ -23,7 +23,7 @@ Compute = Callable[[CheckedOps, Tensor, Tensor, Records], Tensor]
 class Inputs(NamedTuple):
     x: Tensor
     angles: Tensor
-    context: OwnContext
+    context: StoredContext
     records: Records
 
 
@@ -48,8 +48,11 @@ class Recording:
             table.copy_(staged(columns, table.device), non_blocking=table.is_cuda)
         out = self.run().clone()
         for name, tensors in self.records.items():
-            inputs.records[name] = {index: tensor.clone() for index, tensor in tensors.items()}
+            inputs.records[name] |= {index: tensor.clone() for index, tensor in tensors.items()}
         return out
+
+
+Shelf = dict[Hashable, Recording]  # those of one stretch, the least recently used first
 
 
 def _addresses(storage: Storage) -> list[int]:
@@ -63,7 +66,7 @@ class Recordings:
         self, make_ops: type[Ops], device: torch.device, say: Callable[[str], None]
     ) -> None:
         self.make_ops, self.device, self.say = make_ops, device, say
-        self.by_storage: WeakKeyDictionary[Storage, dict[Hashable, Recording]] = WeakKeyDictionary()
+        self.by_storage: WeakKeyDictionary[Storage, dict[Hashable, Shelf]] = WeakKeyDictionary()
         self.rehearsed: set[Hashable] = set()
         self.spares = Spares(make_ops.spare_bytes, device)
         self.works = True
@@ -76,19 +79,24 @@ class Recordings:
         return Recordings(self.make_ops, self.device, self.say)
 
     def suits(self, context: Context) -> bool:
-        if not isinstance(context, OwnContext):
+        if not isinstance(context, StoredContext):
             return False
         queries = context.spans_of(0).queries
         is_small = min(queries) == max(queries) <= MOST_QUERIES and sum(queries) <= MOST_TOKENS
         return self.works and context.is_decoding and is_small
 
     def run(
-        self, compute: Compute, kind: Hashable, checked: Callable[[], CheckedOps], inputs: Inputs
+        self,
+        compute: Compute,
+        stretch: Hashable,
+        kind: Hashable,
+        checked: Callable[[], CheckedOps],
+        inputs: Inputs,
     ) -> Tensor:
         """`kind` tells apart the passes that `compute` may stand for."""
         storage, queries = inputs.context.storage, inputs.context.spans_of(0).queries
-        key = kind, len(queries), queries[0], torch.get_num_threads()
-        recordings = self.by_storage.setdefault(storage, {})
+        key = kind, inputs.x.shape, inputs.context.spans_of(0).layout, torch.get_num_threads()
+        recordings = self.by_storage.setdefault(storage, {}).setdefault(stretch, {})
         recording = recordings.pop(key, None)
         if recording is None or recording.addresses != _addresses(storage):
             kernels = checked()

@@ -18,7 +18,7 @@ from ..ops.plain import rotated
 from ..ops.sdpa import sdpa_attention
 from ..ops.spans import Spans
 from ..ops.weights import Pairing
-from .survey import takes_step
+from .modules import takes_step
 
 # For each output that the caller asked for, such as "hidden_states", a tensor for each layer.
 Records = dict[str, dict[int, Tensor]]
@@ -59,11 +59,15 @@ class Residual:
     It is float32, and its latest addend waits for the next norm, which adds it in passing.
     """
 
-    def __init__(self, total: Tensor, rounded: Tensor) -> None:
-        self.total = total  # [tokens, width], updated in place
+    def __init__(self, total: Tensor, rounded: Tensor | None = None) -> None:
+        self.shape = total.shape[:-1]
+        self.total = total.flatten(0, -2)  # [tokens, width], updated in place
         self.pending: Tensor | None = None
-        self.rounded: Tensor | None = rounded  # the sum in the model's dtype, while it is at hand
-        self.shape = rounded.shape[:-1]
+        self.rounded = rounded  # the sum in the model's dtype, while it is at hand
+
+    def summed(self) -> Tensor:
+        total = self.total if self.pending is None else self.total + self.pending
+        return total.unflatten(0, self.shape)
 
 
 Hidden = Tensor | Residual
@@ -163,15 +167,24 @@ class Stack(NamedTuple):
     norm: nn.Module
 
     def run(self, hidden_states: Tensor, step: Step) -> Tensor:
-        x: Hidden = hidden_states
-        depth = len(step.windows)
-        for index, layer in zip(range(depth), self.layers):
+        return self.finish(self.run_layers(hidden_states, step, range(len(step.windows))), step)
+
+    def run_layers(self, x: Hidden, step: Step, indices: range) -> Hidden:
+        for index in indices:
             if "hidden_states" in step.records:
                 step.records["hidden_states"][index] = step.read(x)
-            x = step.at(index).run_layer(layer, x)
+            x = step.at(index).run_layer(self.layers[index], x)
+        return x
+
+    def finish(self, x: Hidden, step: Step) -> Tensor:
         if "hidden_states" in step.records:
-            step.records["hidden_states"][depth] = step.read(x)
+            step.records["hidden_states"][len(step.windows)] = step.read(x)
         return step.finish(self.norm, x)
+
+    @property
+    def parts(self) -> dict[str, nn.Module]:
+        layers = {f"{self.name}.layers.{i}": layer for i, layer in enumerate(self.layers)}
+        return layers | {f"{self.name}.norm": self.norm}
 
 
 class Pass(NamedTuple):

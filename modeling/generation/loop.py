@@ -13,9 +13,10 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
 from ..cache.kv_cache import GENERATING, KVCache
+from ..engine.plan import FINAL_STATES
 from ..hf.inputs import can_overflow, check_overflow
 from ..private import CACHE
-from .passes import Passes
+from .passes import HiddenStates, Passes
 from .sampling import Chooser
 from .speculation import Drafts, Speculation
 
@@ -60,7 +61,12 @@ class Loop:
     """
 
     def __init__(
-        self, request: Request, passes: Passes, speculation: Speculation | None, logits: Tensor
+        self,
+        request: Request,
+        passes: Passes,
+        speculation: Speculation | None,
+        logits: Tensor,
+        prompt_states: HiddenStates | None = None,
     ) -> None:
         self.request, self.passes, self.speculation = request, passes, speculation
         self.input_ids, self.cache, config = request.input_ids, request.cache, request.config
@@ -68,13 +74,26 @@ class Loop:
         returns = config.return_dict_in_generate
         self.scores: list[Tensor] | None = [] if self.choose.keeps_scores else None
         self.raw_logits: list[Tensor] | None = [] if returns and config.output_logits else None
-        # A caller who gets the cache or the scores expects what stock computes for finished rows.
-        self.cache_is_seen = returns or id(self.cache) in GENERATING
+        self.hidden_states = [prompt_states] if returns and prompt_states else None
+        if self.hidden_states:
+            passes.recorded += "hidden_states", FINAL_STATES
+        self.cache_is_seen = returns or id(self.cache.shown) in GENERATING
+        is_watched = passes.is_wary or not passes.plan.is_tokenwise
+        # Whoever sees a finished row's numbers expects what stock computes for it.
+        outputs = self.scores, self.raw_logits, self.hidden_states
+        self.needs_all_rows = (
+            is_watched
+            or any(output is not None for output in outputs)
+            or self.cache.shown is not self.cache
+            or passes.decoder.config.rope_follows_length
+            or (self.cache_is_seen and (any(passes.unseen) or speculation is not None))
+        )
         self.pad = self._pad_token()
         self.finished = torch.zeros(len(self.input_ids), dtype=torch.bool, device=self.device)
         self.ended: set[int] = set()
         # On a GPU a step is queued before its tokens are read, so that the device never waits.
-        self.runs_ahead = passes.plan.make_ops.is_asynchronous and speculation is None
+        is_asynchronous = passes.plan.make_ops.is_asynchronous
+        self.runs_ahead = is_asynchronous and speculation is None and not is_watched
 
         self.logits = logits.to(self.device)  # for the next token
         self.drafts: Drafts = []
@@ -99,13 +118,17 @@ class Loop:
 
             self.kept += not is_queued
             rows, values = self.passes.rows, host_tokens.tolist()
-            self._retire_rows(live)
+            self._note_ends(live)
+            if not self.cache_is_seen:
+                self._retire_rows(live)
             is_drafted = self.drafts[self.kept - 1 : self.kept] == [[values[row] for row in rows]]
             if is_drafted and rows == self.passes.rows:
                 self._take_logits()
             elif not is_queued:
                 self._run_pass(tokens)
             self.cache.commit(self.passes.store.width + 1)
+            if self.cache_is_seen:  # a row's last token belongs in the cache
+                self._retire_rows(live)
 
     def _next_tokens(self) -> tuple[Tensor, Fetch]:
         """Also sends for them, for which rows have finished and, in float16, which overflowed."""
@@ -113,6 +136,9 @@ class Loop:
         overflowed = [~raw.isfinite().all(-1)] if can_overflow(self.logits) else []
         if overflowed:
             raw.nan_to_num_()  # so that the error is ours, and not the sampler's
+        if self.hidden_states and self.pass_count:
+            choice = self.request.config.output_hidden_states
+            self.hidden_states.append(self.passes.hidden_states(self.kept, choice))
         tokens, scores = self.choose(self.input_ids, raw)
         if self.scores is not None and scores is not None:
             self.scores.append(scores)
@@ -148,18 +174,22 @@ class Loop:
         new, index = self.checked[:, self.kept].to(self.device), self.passes.index
         self.logits = new if index is None else self.logits.index_copy(0, index, new)
 
-    def _retire_rows(self, live: list[int]) -> None:
-        rows = self.passes.rows
+    def _note_ends(self, live: list[int]) -> None:
+        """The next turn may mask what follows a row's end, and then needs the keys before it."""
         if self.cache_is_seen:
-            # The next turn may mask what follows a row's end, and then needs the keys before it.
-            newly = set(rows).difference(live, self.ended)
+            newly = set(self.passes.rows).difference(live, self.ended)
             self.passes.store.pin(newly)
             self.ended |= newly
-        elif self.pad is not None and not self.passes.decoder.config.rope_follows_length:
-            # A new size is a new recording, which on a GPU costs more than a few idle rows.
-            is_costly = self.passes.plan.make_ops.is_asynchronous
-            if len(live) <= (len(rows) // 2 if is_costly else len(rows) - 1):
-                self.passes.keep_rows(live, self.device)
+
+    def _retire_rows(self, live: list[int]) -> None:
+        rows = self.passes.rows
+        # A new size is a new recording, which on a GPU costs more than a few idle rows.
+        most = len(rows) // 2 if self.passes.plan.make_ops.is_asynchronous else len(rows) - 1
+        if self.needs_all_rows or self.pad is None or len(live) > most:
+            return
+        if self.cache_is_seen:
+            self.passes.skip_rows(set(rows).difference(live), self.pad)
+        self.passes.keep_rows(live, self.device)
 
     def _pad_token(self) -> int | None:
         """What follows the end of a row. Without an end token, rows go on until all stop."""
@@ -184,5 +214,6 @@ class Loop:
             sequences=self.input_ids,
             scores=None if self.scores is None else tuple(self.scores),
             logits=None if self.raw_logits is None else tuple(self.raw_logits),
-            **{CACHE: self.cache},
+            hidden_states=None if self.hidden_states is None else tuple(self.hidden_states),
+            **{CACHE: self.cache.shown},
         )

@@ -11,6 +11,7 @@ from transformers import (
     Cache,
     ContinuousBatchingConfig,
     ContinuousBatchingManager,
+    DynamicCache,
     GenerationConfig,
     GenerationMixin,
     LogitsProcessorList,
@@ -21,10 +22,12 @@ from transformers import (
 from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
-from ..cache.kv_cache import KVCache, given_to_generate
-from ..cache.stock_caches import stop_sliding
+from ..cache.conversion import store_from
+from ..cache.kv_cache import GENERATING, KVCache, given_to_generate
+from ..cache.mirror import Mirror, is_plain_static
+from ..cache.stock_caches import slides_wrongly, stop_sliding
+from ..engine.modules import is_patched, is_tokenwise, is_unwatched
 from ..engine.plan import Plan
-from ..engine.survey import is_patched, is_tokenwise, is_unwatched
 from ..hf.inputs import check_context, check_token_ids, real_columns
 from ..hf.tasks import CausalLM
 from ..private import ASSISTED, CACHE, OWN_LOOP, RIGHT_PADDING, STEP_METHODS, is_compiled, is_placed
@@ -42,6 +45,7 @@ USUAL_ARGUMENTS = {
     "inputs_embeds",
     "use_cache",
     "logits_to_keep",
+    "output_hidden_states",
     "tokenizer",  # for stop strings; the model takes no notice of it
     CACHE,
 }
@@ -59,7 +63,7 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
             self._check_prompt(
                 ids, kwargs.get("inputs_embeds"), kwargs.get("attention_mask"), cache
             )
-        with given_to_generate(cache):
+        with given_to_generate(cache), self.model.engine.one_call():
             return super().generate(inputs, *args, **kwargs)
 
     def _check_prompt(
@@ -91,6 +95,9 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
             and (mask[:, :-1] > mask[:, -1:]).any()
         ):
             RIGHT_PADDING.require()
+        if kwargs.get("is_first_iteration") and getattr(kwargs.get(CACHE), "is_reused", False):
+            # Assisted generation would send the whole prompt, whatever is cached.
+            kwargs["next_sequence_length"] = input_ids.shape[1] - kwargs[CACHE].get_seq_length()
         # What a config fresh from training still asks for is of no use here.
         unwanted = self._can_record_outputs.keys() - {"hidden_states", "attentions"}
         inputs = super().prepare_inputs_for_generation(
@@ -154,25 +161,52 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
     # Our loop
 
     def plan_own_loop(
-        self, config: GenerationConfig, synced_gpus: bool, arguments: ModelArguments
-    ) -> Plan | None:
+        self, rows: int, config: GenerationConfig, synced_gpus: bool, arguments: ModelArguments
+    ) -> tuple[Plan, KVCache] | None:
         """None unless our loop would skip nothing that the caller can observe."""
         given = {
             name for name, value in arguments.items() if value is not None and value is not False
         }
-        is_usual = {"use_cache", "position_ids"} <= given <= USUAL_ARGUMENTS and not synced_gpus
-        wants_more = config.output_attentions or config.output_hidden_states
-        if not is_usual or wants_more or not KVCache.can_adopt(arguments.get(CACHE)):
+        is_usual = {"use_cache", "position_ids", CACHE} <= given <= USUAL_ARGUMENTS
+        if not is_usual or synced_gpus or config.output_attentions:
             return None
         if not (OWN_LOOP.works() and self._steps_as_written() and self.can_pack_logits()):
             return None
         decoder = self.model
         if not (is_tokenwise(decoder.embed_tokens) and is_tokenwise(decoder.rotary_emb)):
             return None
-        plan = decoder.plan(
-            decoder.embed_tokens(torch.zeros(1, dtype=torch.long, device=self.input_device))
+        like = decoder.embed_tokens(torch.zeros(1, dtype=torch.long, device=self.input_device))
+        plan = decoder.plan(like)
+        cache = (
+            self._own_cache(rows, config, arguments, plan, like) if plan.kind.is_packed else None
         )
-        return plan if plan.kind.is_packed and plan.is_tokenwise else None
+        return None if cache is None else (plan, cache)
+
+    def _own_cache(
+        self,
+        rows: int,
+        config: GenerationConfig,
+        arguments: ModelArguments,
+        plan: Plan,
+        like: Tensor,
+    ) -> KVCache | None:
+        cache, windows = arguments[CACHE], self.model.windows()
+        cached, is_real = int(cache.get_seq_length()), arguments.get("attention_mask")
+        if is_real is None:
+            is_real = torch.ones(rows, cached + 1, device="cpu")
+        if is_real.ndim != 2 or (is_real.shape[1] <= cached and not isinstance(cache, KVCache)):
+            return None
+        is_real = is_real.cpu().bool()
+        content = windows, is_real[:, :cached], like.dtype, plan.spares()
+        if not is_plain_static(cache) or config.compile_config is not None:
+            return KVCache.adopted(cache, *content)
+        if not (config.return_dict_in_generate or id(cache) in GENERATING):  # nobody will see it
+            return KVCache.adopted(DynamicCache(), *content)
+        is_sound = len(cache.layers) == len(windows) and not getattr(cache, "is_torn", False)
+        if not is_sound or slides_wrongly(cache, is_real, windows):
+            return None
+        store = store_from(cache, *content)
+        return None if store is None else Mirror(cache, store)
 
     def _steps_as_written(self) -> bool:
         """Nothing has replaced, wrapped or hooked what stock's loop calls."""
@@ -202,24 +236,23 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
         **model_kwargs: Any,
     ) -> Generated:
         rules = logits_processor, stopping_criteria, generation_config
-        is_stock = all(map(is_from_transformers, logits_processor))
-        plan = (
-            self.plan_own_loop(generation_config, synced_gpus, model_kwargs) if is_stock else None
-        )
-        if plan is None:
+        found = self.plan_own_loop(len(input_ids), generation_config, synced_gpus, model_kwargs)
+        if found is None:
             return super()._sample(input_ids, *rules, synced_gpus, streamer, **model_kwargs)
-        cache = KVCache.adopt(model_kwargs[CACHE], self.model.windows())
+        plan, cache = found
         mask, positions = model_kwargs.get("attention_mask"), model_kwargs["position_ids"]
         with cache.in_use():
-            outputs = self._prefill(
-                input_ids, generation_config, model_kwargs, not generation_config.is_assistant
-            )
+            is_first = not generation_config.is_assistant
+            arguments = model_kwargs | {CACHE: cache}
+            outputs = self._prefill(input_ids, generation_config, arguments, is_first)
             request = Request(input_ids, *rules, streamer, cache)
             passes = Passes(self, plan, cache, mask, positions)
+            passes.is_wary = not all(map(is_from_transformers, logits_processor))
             speculation = automatic_speculation(
                 passes, request.chooser, lambda: self.own_drafters(passes)
             )
-            return Loop(request, passes, speculation, outputs.logits[:, -1]).run()
+            states = outputs.hidden_states if generation_config.output_hidden_states else None
+            return Loop(request, passes, speculation, outputs.logits[:, -1], states).run()
 
     # Drafts
 
@@ -257,18 +290,29 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
                     "with a filled cache, assisted generation needs the "
                     "whole conversation in input_ids"
                 )
-            if KVCache.can_adopt(cache):
-                KVCache.adopt(cache, self.model.windows())
-            else:
-                stop_sliding(cache)  # rejected drafts must be undone, also past the window
-            if cached := int(cache.get_seq_length()):
-                cache.crop(-cached)  # stock's first pass sends the whole prompt, whatever is cached
+            self._prepare_for_drafts(cache, prompt, config, model_kwargs)
         try:
             assistants = inputs_tensor, assistant_model, assistant_tokenizer, tokenizer
             return super()._assisted_decoding(input_ids, *rules, *assistants, **model_kwargs)
         finally:
             if isinstance(cache, KVCache):
-                cache.store.keeps_past = False
+                cache.store.keeps_past = cache.is_reused = False
+
+    def _prepare_for_drafts(
+        self, cache: Cache, prompt: Tensor, config: GenerationConfig, arguments: ModelArguments
+    ) -> None:
+        like = torch.empty(0, dtype=self.dtype, device=self.input_device)
+        if not is_plain_static(cache):
+            self._own_cache(len(prompt), config, arguments, self.model.plan(like), like)
+        # Stock cuts these outputs apart as if the first pass had the whole prompt.
+        needs_prompt = config.output_attentions or config.output_hidden_states or prompt.ndim == 3
+        kept = 0
+        if not isinstance(cache, KVCache):
+            stop_sliding(cache)  # rejected drafts must be undone, also past the window
+        elif not needs_prompt:
+            kept, cache.is_reused = prompt.shape[1] - 1, True
+        if (surplus := int(cache.get_seq_length()) - kept) > 0:
+            cache.crop(-surplus)
 
     def generate_with_multi_token_head(self, *args: Any, **kwargs: Any) -> Generated:
         raise ValueError("use_mtp=True needs the model.mtp_* tensors, and this checkpoint has none")

@@ -1,6 +1,8 @@
 """Takes more tokens through a model whose cache holds the prompt."""
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,14 +10,17 @@ from torch import Tensor
 from ..cache.context import OwnContext
 from ..cache.documents import latest
 from ..cache.kv_cache import KVCache
-from ..cache.pieces import Piece
+from ..cache.pieces import Padding, Piece, in_chunks
+from ..cache.store import KeyStore, Skipped
 from ..engine.plan import FINAL_STATES, Plan
 from ..engine.step import Pass, Records
-from ..engine.survey import plain_matrix
+from ..hf.batch import tie_last_states
+from ..hf.decoder import Decoder
 from ..hf.tasks import CausalLM
 from ..layers.attention import angles_at
 
 ANGLES_AHEAD = 64
+HiddenStates = tuple[Tensor | None, ...]
 
 
 class Passes:
@@ -28,8 +33,9 @@ class Passes:
         self.store, self.prompt = cache.store, cache.store.width
         self.rows = list(range(len(self.store.rows)))  # those that still go through the model
         self.index: Tensor | None = None  # the same, unless that is all of them
-        self.keeps_states = False
-        self.states: Tensor | None = None  # the latest pass's [rows, tokens, width], if kept
+        self.is_wary = False  # whether the caller's code may change the model between passes
+        self.recorded: list[str] = []  # what to keep of each pass
+        self.records: Records = {}  # of the latest, each [rows, tokens, width]
 
         positions = positions.expand(len(self.rows), -1)
         if mask is not None:
@@ -46,18 +52,41 @@ class Passes:
     def keep_rows(self, rows: list[int], device: torch.device) -> None:
         self.rows, self.index = rows, torch.tensor(rows, device=device)
 
+    def skip_rows(self, rows: set[int], pad: int) -> None:
+        """From here on they hold `pad`, whose keys are computed only if a later call sees them."""
+        self.store.compute_skipped = partial(_compute_skipped, weakref.ref(self.decoder))
+        for row in rows:
+            position = int(self.first_positions[row]) + self.store.width - self.prompt
+            self.store.rows[row].skipped = Skipped(self.store.width, position, pad)
+
     def logits(self, tokens: Tensor) -> Tensor:
         """[rows, count, vocabulary] after `tokens` [rows, count]."""
         x, angles, context = self.inputs(tokens)
-        if self.plan.has_moved():
+        if self.is_wary or self.plan.has_moved():
             self.plan = self.decoder.plan(x)
-        # With the head inside it, the recorded step is all of the model.
-        head = plain_matrix(self.model.lm_head, x) if self.plan.reason is None else None
-        records: Records = {FINAL_STATES: {}} if self.keeps_states and head else {}
-        out = self.plan.run(x, angles, Pass(context, records=records), head)
-        if self.keeps_states:
-            self.states = (records[FINAL_STATES][0] if head else out).view(*tokens.shape, -1)
-        return (out if head else self.model.logits_of(out[0])).view(*tokens.shape, -1)
+        padding = None
+        if not self.plan.is_tokenwise:  # whatever watches the modules expects a row for each row
+            padding = Padding(torch.ones(tokens.shape, dtype=torch.bool, device="cpu"))
+            x, angles = padding.unpack(x[0]), padding.unpack(angles[0])
+        head = self.plan.head_matrix(self.model.lm_head)
+        records: Records = {name: {} for name in self.recorded}
+        out = self.plan.run(x, angles, Pass(context, None, padding, records), head)
+        self.records = {
+            name: {index: t.reshape(*tokens.shape, -1) for index, t in tensors.items()}
+            for name, tensors in records.items()
+        }
+        out = out.reshape(*tokens.shape, -1)
+        return out if head else self.model.logits_of(out)
+
+    @property
+    def final_states(self) -> Tensor:
+        return self.records[FINAL_STATES][0]
+
+    def hidden_states(self, token: int, choice: bool | int | list[int]) -> HiddenStates:
+        """Of one token of the latest pass, as `forward` would give them."""
+        tie_last_states(self.records, self.final_states, self.decoder.config)
+        states = {i: t[:, token : token + 1] for i, t in self.records["hidden_states"].items()}
+        return self.decoder.recorded("hidden_states", states, choice)
 
     def inputs(self, tokens: Tensor, ahead: int = 0) -> tuple[Tensor, Tensor, OwnContext]:
         """For `tokens` [rows, count] that stand `ahead` columns past those that count."""
@@ -68,10 +97,7 @@ class Passes:
         return x, self._angles(start - self.prompt, count), OwnContext(self.store, pieces)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embedding = self.decoder.embed_tokens
-        weight = next(embedding.parameters())
-        device = tokens.device if weight.is_meta else weight.device
-        return embedding(tokens.to(device, non_blocking=device.type == "cuda"))
+        return _embedded(self.decoder, tokens)
 
     def _angles(self, offset: int, count: int) -> Tensor:
         if not self.angles_from <= offset <= self.angles_from + self.angles.shape[1] - count:
@@ -85,3 +111,23 @@ class Passes:
         if self.index is not None:
             angles = angles[self.index.to(angles.device)]
         return angles.flatten(0, 1)[None]
+
+
+def _embedded(decoder: Decoder, tokens: Tensor) -> Tensor:
+    weight = next(decoder.embed_tokens.parameters())
+    device = tokens.device if weight.is_meta else weight.device
+    return decoder.embed_tokens(tokens.to(device, non_blocking=device.type == "cuda"))
+
+
+@torch.no_grad()
+def _compute_skipped(model: weakref.ref[Decoder], store: KeyStore, row: int, end: int) -> None:
+    skipped, nothing = store.rows[row].skipped, torch.empty(0, dtype=torch.long, device="cpu")
+    if (decoder := model()) is None or skipped is None:
+        return
+    x = _embedded(decoder, torch.tensor([[skipped.token]], device="cpu"))
+    plan, whole = decoder.plan(x), Piece(row, range(skipped.column, end), len(store.rows[row]))
+    for (piece,) in in_chunks([whole], plan.make_ops.prefill_chunk):
+        positions = torch.tensor([piece.columns], device="cpu") - skipped.column + skipped.position
+        angles = angles_at(decoder.rotary_emb, positions, x.device)
+        work = Pass(OwnContext(store, [piece]), nothing)
+        plan.run(x.repeat(1, len(piece.columns), 1), angles, work)

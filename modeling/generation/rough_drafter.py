@@ -5,6 +5,7 @@ import time
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ class RoughCopy:
 
     def __init__(self, survey: Survey, head: Matrix) -> None:
         views = [view for view in survey.views.values() if view is not None]
-        self.sources, self.head = [view.data for view in views if isinstance(view, Matrix)], head
+        self.sources, self.head = list(survey.matrices.values()), head
         self.is_possible = all(isinstance(view, Matrix | NormWeights) for view in views) and all(
             matrix.is_floating_point() and matrix.shape[1] % 32 == 0
             for matrix in (*self.sources, head.data)
@@ -55,7 +56,7 @@ class RoughCopy:
         self.seconds = 0.0  # spent on decoding without the copy
         self.copies: dict[int, RoughMatrix] = {}
         self.rough_head: RoughMatrix | None = None
-        self.recordings: Recordings | None = None
+        self.recordings: WeakKeyDictionary[Survey, Recordings] = WeakKeyDictionary()
         self.lock = threading.Lock()
 
     def is_of(self, head: Matrix) -> bool:
@@ -121,7 +122,8 @@ class RoughDrafter(Drafter):
 
         copy, exact, ops = self.copy, self.exact, RoughOps(self.copy.copies)
         assert copy.rough_head is not None
-        recordings = copy.recordings = copy.recordings or exact.recordings.another()
+        if (recordings := copy.recordings.get(exact.survey)) is None:
+            recordings = copy.recordings[exact.survey] = exact.recordings.another()
         plan = KernelPlan(
             exact.stack, exact.kind, exact.survey, recordings, lambda: CheckedOps(ops)
         )

@@ -1,6 +1,6 @@
-"""Chooses tokens as stock does.
+"""Chooses tokens as stock does, from the same random draws.
 
-On a CPU, its sort and its draws over the vocabulary take milliseconds.
+On a CPU, stock's sort and its logarithms over the whole vocabulary take milliseconds.
 """
 
 from collections.abc import Sequence
@@ -9,66 +9,76 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, TopPLogitsWarper
+from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from ..ops.plain import CAPTURE_LOCK
 
 
-class Nucleus(NamedTuple):
-    """The scores that top-p keeps of one row, with all of those that equal the lowest."""
+class Cuts(NamedTuple):
+    """Top-k and then top-p, if they are the last of the processors."""
 
-    scores: Tensor
-    tie: float | None  # that lowest score, if stock would keep only some of its equals
+    top_k: TopKLogitsWarper | None
+    top_p: TopPLogitsWarper | None
+
+    def survivors(self, row: np.ndarray) -> tuple[np.ndarray, float | None]:
+        """The tokens that stay, with all that tie with the last; and its score, if stock would keep
+        only some of those."""
+        ids, scores = None, row
+        if self.top_k is not None:
+            place = -min(self.top_k.top_k, len(row))
+            ids = np.flatnonzero(~(row < np.partition(row, place)[place]))
+            scores = row[ids]
+        if self.top_p is None:
+            return np.arange(len(row)) if ids is None else ids, None
+        ascending = np.sort(scores)  # NumPy sorts values ten times faster than torch
+        shares = torch.from_numpy(ascending).softmax(-1).cumsum(-1).numpy()
+        removed = int(shares.searchsorted(np.float32(1 - self.top_p.top_p), "right"))
+        removed = max(min(removed, len(scores) - self.top_p.min_tokens_to_keep), 0)
+        lowest = ascending[removed]
+        kept = np.flatnonzero(~(scores < lowest))
+        tie = float(lowest) if removed and ascending[removed - 1] == lowest else None
+        return kept if ids is None else ids[kept], tie
+
+    def as_in_stock(self, row: Tensor) -> Tensor:
+        """Only stock's own sort can tell which of the tied tokens it keeps."""
+        for warper in self:
+            row = row if warper is None else warper(None, row[None])[0]
+        return row
+
+    def applied(self, row: Tensor) -> Tensor:
+        ids, tie = self.survivors(row.numpy())
+        if tie is not None:
+            return self.as_in_stock(row)
+        kept = torch.full_like(row, -torch.inf)
+        kept.numpy()[ids] = row.numpy()[ids]
+        return kept
+
+    def sample(self, row: Tensor, draws: Tensor) -> int:
+        """Which of the tied tokens stay matters only if one of them wins the race."""
+        if not any(self):
+            return _race(row, draws)
+        ids, tie = self.survivors(row.numpy())
+        token = int(ids[_race(*(torch.from_numpy(x.numpy()[ids]) for x in (row, draws)))])
+        return _race(self.as_in_stock(row), draws) if row[token].item() == tie else token
 
 
-def nucleus(warper: TopPLogitsWarper, row: Tensor) -> Nucleus:
-    """Finds the cut from the sorted values alone, which NumPy sorts ten times faster than torch."""
-    ascending = np.sort(row.numpy())
-    shares = torch.from_numpy(ascending).softmax(-1).cumsum(-1).numpy()
-    removed = int(shares.searchsorted(np.float32(1 - warper.top_p), "right"))
-    removed = max(min(removed, len(row) - warper.min_tokens_to_keep), 0)
-    lowest = ascending[removed]
-    kept = torch.threshold(row, float(np.nextafter(lowest, np.float32("-inf"))), -torch.inf)
-    return Nucleus(kept, float(lowest) if removed and ascending[removed - 1] == lowest else None)
-
-
-def _has_shortcut(processor: LogitsProcessor, scores: Tensor) -> bool:
-    return (
-        type(processor) is TopPLogitsWarper
-        and processor.filter_value == -torch.inf
-        and scores.is_cpu
-    )
-
-
-def _top_p(warper: TopPLogitsWarper, scores: Tensor) -> Tensor:
-    """Only stock's own sort can tell which of the tied tokens it keeps."""
-    rows = [(row, nucleus(warper, row)) for row in scores]
-    return torch.stack(
-        [kept.scores if kept.tie is None else warper(None, row[None])[0] for row, kept in rows]
-    )
-
-
-def _exponential_draws(like: Tensor) -> Tensor:
-    """The very draws that `multinomial` races, with the logarithm vectorised."""
-    return torch.rand(like.shape, dtype=torch.float64, device="cpu").neg_().log1p_().float().neg_()
-
-
-def _race(scores: Tensor, draws: Tensor) -> Tensor:
+def _race(scores: Tensor, draws: Tensor) -> int:
+    """What `multinomial` makes of these uniform draws."""
     probabilities = scores.softmax(-1)
-    if np.isnan(probabilities.numpy()[..., 0]).any():
+    if np.isnan(probabilities.numpy()[0]):
         raise RuntimeError("cannot sample: the scores hold NaN, or every token is ruled out")
-    return torch.as_tensor(probabilities.div_(draws).numpy().argmax(-1), device="cpu")
+    return int(probabilities.div_(draws.neg().log1p_().float().neg_()).numpy().argmax())
 
 
-def _sample_top_p(warper: TopPLogitsWarper, scores: Tensor) -> Tensor:
-    """Which of the tied tokens stay matters only if one of them wins the race."""
-    tokens = []
-    for row, draws in zip(scores, _exponential_draws(scores)):
-        kept = nucleus(warper, row)
-        token = _race(kept.scores, draws)
-        is_tied = row[token].item() == kept.tie
-        tokens.append(_race(warper(None, row[None])[0], draws) if is_tied else token)
-    return torch.stack(tokens)
+def _split_off_cuts(processors: Sequence[LogitsProcessor]) -> tuple[list[LogitsProcessor], Cuts]:
+    rest = list(processors)
+
+    def last(kind: type[LogitsProcessor]) -> LogitsProcessor | None:
+        is_usual = rest and type(rest[-1]) is kind and rest[-1].filter_value == -torch.inf
+        return rest.pop() if is_usual else None
+
+    top_p = last(TopPLogitsWarper)
+    return rest, Cuts(last(TopKLogitsWarper), top_p)
 
 
 class Chooser(NamedTuple):
@@ -78,21 +88,23 @@ class Chooser(NamedTuple):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor | None]:
         """Each row's next token, from float32 logits; and the processed scores, if kept."""
-        for index, processor in enumerate(self.processors, 1):
-            if not _has_shortcut(processor, scores):
-                scores = processor(input_ids, scores)
-            elif index == len(self.processors) and self.do_sample and not self.keeps_scores:
-                return _sample_top_p(processor, scores), None
-            else:
-                scores = _top_p(processor, scores)
+        processors, cuts = _split_off_cuts(self.processors)
+        for processor in processors:
+            scores = processor(input_ids, scores)
+        if self.do_sample and scores.is_cpu and scores.dtype == torch.float32:
+            draws = torch.rand(scores.shape, dtype=torch.float64, device="cpu")
+            tokens = torch.tensor(list(map(cuts.sample, scores, draws)), device="cpu")
+            return tokens, torch.stack(
+                list(map(cuts.applied, scores))
+            ) if self.keeps_scores else None
+        for warper in filter(None, cuts):
+            scores = warper(input_ids, scores)
         return self._choose(scores), scores if self.keeps_scores else None
 
     def _choose(self, scores: Tensor) -> Tensor:
-        if not self.do_sample:
-            return (
-                torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
-            )
-        if scores.is_cpu:
-            return _race(scores, _exponential_draws(scores))
-        with CAPTURE_LOCK:
-            return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        if self.do_sample:
+            with CAPTURE_LOCK:
+                return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        if scores.is_cpu and scores.dtype == torch.float32:
+            return torch.from_numpy(scores.numpy().argmax(-1))
+        return scores.argmax(-1)

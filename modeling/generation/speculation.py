@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..engine.plan import KernelPlan
-from ..engine.survey import plain_matrix
 from ..hf.inputs import can_overflow
 from .controller import Controller
 from .drafters import Drafter, Evidence, Guess, SuffixDrafter
@@ -107,7 +106,7 @@ class Speculation:
 
 
 class Experience(NamedTuple):
-    """What a model keeps between calls. It goes when a weight moves or a module changes."""
+    """What a model keeps between calls. It goes when a weight moves or changes."""
 
     controller: Controller
     copy: RoughCopy
@@ -118,15 +117,16 @@ def automatic_speculation(
 ) -> Speculation | None:
     """None unless several tokens in one pass give the very bits that they give one by one."""
     plan, decoder = passes.plan, passes.decoder
-    if not (decoder.engine.drafts and isinstance(plan, KernelPlan) and len(passes.rows) == 1):
+    is_wanted = decoder.engine.drafts and len(passes.rows) == 1 and not passes.is_wary
+    if not (is_wanted and isinstance(plan, KernelPlan)):
         return None
-    head = plain_matrix(passes.model.lm_head, plan.survey.like)
-    most_tokens = plan.tokens_alike()
+    head = plan.head_matrix(passes.model.lm_head)
+    most_tokens = plan.tokens_alike(head) if head else 1
     if most_tokens < 2 or head is None or decoder.config.rope_follows_length:
         return None
-    known = plan.survey.experience
+    known = decoder.engine.experience
     if not (isinstance(known, Experience) and known.copy.is_of(head)):
-        known = plan.survey.experience = Experience(
+        known = decoder.engine.experience = Experience(
             Controller(most_tokens), RoughCopy(plan.survey, head)
         )
     if known.controller.is_exact is False:

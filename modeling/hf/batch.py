@@ -12,20 +12,19 @@ from ...configuration.configuration_common import CheckedConfig
 from ..cache.context import (
     Context,
     OwnContext,
-    PagedBatch,
-    PagedContext,
     StockContext,
     compact_spans,
     layer_type,
 )
 from ..cache.documents import Documents, fill_padding, find_documents, visible_keys
 from ..cache.kv_cache import KVCache
+from ..cache.paged import GatheredContext, PagedBatch, in_place_context
 from ..cache.pieces import Padding, Piece, find_pieces, in_chunks, spread, token_count
-from ..cache.stock_caches import all_or_nothing, prepare_stock_cache
+from ..cache.stock_caches import all_or_nothing, check_room, prepare_stock_cache
 from ..cache.storage import Window
 from ..engine.engine import is_tracing
 from ..engine.plan import Plan
-from ..engine.step import MaskedStep, Pass, Records
+from ..engine.step import AttentionKind, MaskedStep, Pass, Records
 from ..layers.attention import angles_at
 from .inputs import check_context, real_columns
 
@@ -61,13 +60,19 @@ class Batch:
         cache, (rows, width) = self.cache, self.x.shape[:2]
         cached = 0 if cache is None else int(cache.get_query_offset())
         is_static = getattr(cache, "is_compileable", False)
-        if cache is not None and is_static and not any(cache.is_sliding):
-            _check_room(cache, cached + width)
+        check_room(cache, cached + width)
         is_real = real_columns(mask, rows, cached, width, may_be_longer=is_static)
 
         # Writing into our cache in place would cut the keys off from their gradients.
-        if self.plan.kind.is_packed and not torch.is_grad_enabled() and KVCache.can_adopt(cache):
-            return self._on_own_cache(is_real, mask is not None, document_starts)
+        if self.plan.kind.is_packed and not torch.is_grad_enabled() and cache is not None:
+            held = is_real[:, :cached]
+            own = KVCache.adopted(cache, self.windows, held, self.x.dtype, self.plan.spares())
+            if own is not None:
+                return self._on_own_cache(own, is_real, mask is not None, document_starts)
+            self.plan.say_once(
+                f"this {type(cache).__name__} is copied from at every step, which is slower. "
+                "Leave the cache to generate(), or start from an empty DynamicCache."
+            )
         # transformers also passes objects that only act like one.
         has_layers = isinstance(cache, Cache)
         if has_layers:
@@ -89,16 +94,17 @@ class Batch:
 
     def run_paged(self, batch: PagedBatch) -> Tensor:
         assert self.positions is not None
-        context = PagedContext(self.cache, self.windows, batch)
+        context = None
+        if self.plan.kind == AttentionKind.NUMBA:
+            context = in_place_context(self.cache, self.windows, batch)
+        context = context or GatheredContext(self.cache, self.windows, batch)
         angles = angles_at(self.rope, self.positions, self.x.device)
         if isinstance(self.keep, Tensor):
             return self.head(self.plan.run(self.x, angles, Pass(context, self.keep.long())))
         return self._finish(self.plan.run(self.x, angles, Pass(context)))
 
     def _finish(self, hidden: Tensor) -> Tensor:
-        states = self.records.get("hidden_states")
-        if states is not None and getattr(self.config, "tie_last_hidden_states", None) is not False:
-            states[len(self.windows)] = hidden
+        tie_last_states(self.records, hidden, self.config)
         keep = self.keep.to(hidden.device) if isinstance(self.keep, Tensor) else self.keep
         return self.head(hidden[:, keep])
 
@@ -125,11 +131,10 @@ class Batch:
 
     # Packed tokens
 
-    def _on_own_cache(self, is_real: Tensor, has_mask: bool, starts: Tensor | None) -> Tensor:
-        cache = KVCache.adopt(self.cache, self.windows)
+    def _on_own_cache(
+        self, cache: KVCache, is_real: Tensor, has_mask: bool, starts: Tensor | None
+    ) -> Tensor:
         store, cached = cache.store, cache.store.width
-        if not store.storage.layers:  # storage from another plan may have another dtype or device
-            store.spares = self.plan.spares()
         with cache.in_use():
             counts = store.open(len(is_real), is_real if has_mask else None)
             held = torch.tensor(counts, device="cpu")[:, None]
@@ -251,6 +256,8 @@ class Batch:
         return self._finish(hidden if mask is None else fill_padding(hidden, is_new_real))
 
 
-def _check_room(cache: Cache, length: int) -> None:
-    if length > cache.get_max_length():
-        raise ValueError(f"the static cache holds {cache.get_max_length()} tokens, not {length}")
+def tie_last_states(records: Records, final: Tensor, config: CheckedConfig) -> None:
+    """As in stock, the last of the hidden states is the one after the final norm."""
+    states = records.get("hidden_states")
+    if states and getattr(config, "tie_last_hidden_states", None) is not False:
+        states[max(states)] = final

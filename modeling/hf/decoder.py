@@ -9,13 +9,13 @@ from transformers import Cache, DynamicCache, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from ..cache.context import PagedBatch
+from ..cache.paged import PagedBatch
 from ..cache.storage import Window
 from ..checkpoint.contents import Contents
 from ..engine.engine import Backend, Engine, is_tracing
+from ..engine.modules import is_unwatched
 from ..engine.plan import Plan
 from ..engine.step import AttentionKind, Records, Stack
-from ..engine.survey import is_unwatched
 from ..layers.attention import Rope
 from ..layers.basic import RMSNorm
 from ..private import CACHE, attention_name
@@ -150,6 +150,7 @@ class Decoder(FlashPreTrainedModel):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.engine.surveys.clear()  # their views would keep the old weights in memory
+        self.engine.experience = None
         return super()._apply(fn, recurse)
 
 

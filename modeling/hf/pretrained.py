@@ -118,8 +118,8 @@ class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
         if not isinstance(drafts, bool):
             raise ValueError(f"drafts must be True or False, not {drafts!r}")
         self.base_model.engine.drafts = drafts
-        for _, survey, _ in self.base_model.engine.surveys.values() if not drafts else ():
-            survey.experience = None  # and with it the 4-bit copy
+        if not drafts:
+            self.base_model.engine.experience = None  # and with it the 4-bit copy
 
     @property
     def last_backend(self) -> Backend | None:

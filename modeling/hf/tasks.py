@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 from ...configuration.configuration_common import CheckedConfig
 from ..checkpoint.contents import Contents
 from ..engine.engine import is_tracing
-from ..engine.survey import is_tokenwise, is_unwatched, why_not_plain
+from ..engine.modules import is_tokenwise, is_unwatched, why_not_plain
 from ..private import CACHE, DEFERRED_TENSORS, set_renamings
 from .batch import Mask
 from .decoder import Decoder
@@ -133,6 +133,7 @@ class CausalLM(TaskModel):
             is_tracing()
             or labels.numel() < self.config.hidden_size
             or type(self.lm_head) is not nn.Linear
+            or self.lm_head.bias is not None
         ):
             return False
         is_usual = self.loss_function is ForCausalLMLoss and not why_not_plain(

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...configuration.configuration_common import CheckedConfig
+from ..engine.modules import known
 from ..engine.step import Step
-from ..engine.survey import known
 from ..ops.weights import Pairing
 from ..private import attention_name
 from .basic import KeepsDtype

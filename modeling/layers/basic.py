@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..engine.modules import known
 from ..engine.step import Step
-from ..engine.survey import known
 from ..ops.plain import normalized
 from ..ops.weights import NormWeights
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.engine import Engine
-from ..engine.survey import known
+from ..engine.modules import known
 from ..ops.weights import Matrix
 from .basic import KeepsDtype
 

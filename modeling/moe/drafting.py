@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..cache.context import OwnContext
 from ..cache.pieces import Piece, in_chunks, token_count
 from ..cache.store import KeyStore
+from ..engine.plan import FINAL_STATES
 from ..engine.step import Pass, Stack
 from ..generation.drafters import Drafter, Evidence, Guess
 from ..generation.passes import Passes
@@ -27,7 +28,7 @@ class HeadDrafter(Drafter):
 
     def __init__(self, passes: Passes) -> None:
         self.passes, self.decoder = passes, passes.decoder
-        passes.keeps_states = True
+        passes.recorded.append(FINAL_STATES)
         self.store = KeyStore([None])
         self.store.open(len(passes.rows))
         self.unread: dict[int, Tensor] = {}  # by row: [tokens, width], up to the latest token
@@ -41,8 +42,7 @@ class HeadDrafter(Drafter):
             self.prompts[row] = input_ids[row, -len(flags) :][flags.to(input_ids.device)]
 
     def observe(self, input_ids: Tensor, kept: int, seconds: float) -> None:
-        assert self.passes.states is not None
-        for row, states in zip(self.rows, self.passes.states[:, :kept]):
+        for row, states in zip(self.rows, self.passes.final_states[:, :kept]):
             earlier = self.unread.get(row, states[:0])
             self.unread[row] = torch.cat([earlier, states])[-MOST_UNREAD:]
         self.rows, self.prompts = self.passes.rows, {}

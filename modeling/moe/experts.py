@@ -10,7 +10,8 @@ from transformers.integrations import use_experts_implementation
 
 from ...configuration.configuration_ernie4_5_moe import FlashErnie4_5_MoeConfig
 from ..engine.engine import Engine
-from ..engine.survey import Survey, fingerprint, known, view_of
+from ..engine.modules import known, view_of
+from ..engine.survey import Survey
 from ..layers.basic import MLP
 from ..ops.experts import ExpertBank, ExpertWeights, mixed
 from ..ops.weights import Matrix
@@ -59,7 +60,7 @@ class ExpertList(nn.ModuleList):
 
     engine: Engine
     on_demand = False
-    surveyed: tuple[list[object], ExpertBank | None] | None = None
+    surveyed: tuple[Survey, ExpertBank | None] | None = None
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         device, place = x.device, next(self.parameters()).device
@@ -79,15 +80,16 @@ class ExpertList(nn.ModuleList):
         return ExpertBank(experts, mapped=self.on_demand)
 
     def obstacle(self) -> str | None:
-        return (
-            None if all(type(expert) is MLP for expert in self) else "holds other modules than MLPs"
-        )
+        if not all(type(expert) is MLP for expert in self):
+            return "holds other modules than MLPs"
+        has_bias = any(name.endswith("bias") for name, _ in self.named_parameters())
+        return "has experts with a bias" if has_bias else None
 
     def _bank(self, like: Tensor) -> ExpertBank | None:
-        marks = [like.device, like.dtype, *fingerprint(*self)]
-        if self.surveyed is None or self.surveyed[0] != marks:
-            survey = Survey({str(index): expert for index, expert in enumerate(self)}, like)
-            self.surveyed = marks, None if survey.obstacle or self.obstacle() else self.view()
+        if self.surveyed is None or not self.surveyed[0].is_of([self], like, self.engine.call):
+            survey = Survey({"experts": self}, like)
+            are_plain = all(expert in survey.views for expert in self) and not self.obstacle()
+            self.surveyed = survey, self.view() if are_plain else None
         return self.surveyed[1]
 
     def __getstate__(self) -> dict[str, object]:

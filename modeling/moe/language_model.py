@@ -10,7 +10,6 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from ...configuration.configuration_common import CheckedConfig
-from ..cache.kv_cache import KVCache
 from ..generation.drafters import Drafter
 from ..generation.loop import Generated, Loop, Request
 from ..generation.mixin import FlashGenerationMixin
@@ -55,8 +54,11 @@ class MoeCausalLM(FlashGenerationMixin):
             return super().generate_with_multi_token_head()
         # With dynamic RoPE, a draft's position would change the angles of the token before it.
         can_draft = kwargs.get("inputs_embeds") is None and not self.config.rope_follows_length
-        plan = self.plan_own_loop(config, synced_gpus, kwargs) if can_draft else None
-        if plan is None:
+        can_draft = can_draft and not config.output_hidden_states
+        found = (
+            self.plan_own_loop(len(input_ids), config, synced_gpus, kwargs) if can_draft else None
+        )
+        if found is None or not found[0].is_tokenwise:
             self.model.engine.say_once(
                 "generating without drafts: use_mtp does not combine with this call's options"
             )
@@ -64,7 +66,7 @@ class MoeCausalLM(FlashGenerationMixin):
                 input_ids, processors, criteria, config, synced_gpus, streamer, **kwargs
             )
 
-        cache = KVCache.adopt(kwargs[CACHE], self.model.windows())
+        plan, cache = found
         mask, positions = kwargs.get("attention_mask"), kwargs["position_ids"]
         new = positions.shape[1] - cache.get_seq_length()
         inputs = {"attention_mask": mask, "position_ids": positions[:, -new:], CACHE: cache}

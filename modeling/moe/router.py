@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...configuration.configuration_ernie4_5_moe import FlashErnie4_5_MoeConfig
-from ..engine.survey import known
+from ..engine.modules import known
 from ..layers.basic import KeepsDtype
 from ..ops.experts import RouterWeights, chosen_experts
 

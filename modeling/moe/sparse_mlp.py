@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from ...configuration.configuration_ernie4_5_moe import FlashErnie4_5_MoeConfig
+from ..engine.modules import known
 from ..engine.step import Step
-from ..engine.survey import known
 from ..layers.basic import ALONE, MLP
 from .experts import ExpertList, StackedExperts
 from .router import Router

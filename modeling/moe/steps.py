@@ -43,7 +43,7 @@ def route(step: Step, gate: nn.Module, x: Tensor) -> tuple[Tensor, Tensor, Tenso
             torch.zeros_like(logits).scatter_(1, chosen.clamp(0, len(bias) - 1), 1.0),
         ]
 
-    kind = router.weight.shape, router.top_k, step.kernels.size_class(len(x))
+    kind = router.weight.shape, router.top_k, len(router.adapters), step.kernels.size_class(len(x))
     return expert_ops(step.kernels.tried("route", kind, x, trial)).route(x, router)
 
 
@@ -77,7 +77,7 @@ def mix_on_kernels(
     def op(ops: Ops, x: Tensor, chosen: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         return expert_ops(ops).mix(x, chosen, weights, bank, shared)
 
-    kind = tuple(matrix.format for matrix in bank.experts[0]), shared is None
+    kind = bank.kind, shared is None
     rows = (
         None if t is None else t.contiguous() for t in (x, chosen.long(), weights.float(), shared)
     )

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .plain import Ops, widened
+from .ranks import Ranks
 from .shapes import check_rows, expect
-from .weights import Matrix
+from .weights import LowRank, Matrix
 
 
 class RouterWeights(NamedTuple):
@@ -18,6 +19,15 @@ class RouterWeights(NamedTuple):
     bias: Tensor
     top_k: int
     norm_min: float
+    adapters: tuple[LowRank, ...] = ()
+
+    def adapted(self, adapter: LowRank, parameter: str) -> "RouterWeights":
+        return self._replace(adapters=(*self.adapters, adapter))
+
+    def merged(self) -> Tensor:
+        """The weight with its adapters. It is small."""
+        changes = (scale * up.float() @ down.float() for down, up, scale in self.adapters)
+        return sum(changes, self.weight)
 
     def check(self, x: Tensor) -> None:
         check_rows(x)
@@ -52,6 +62,29 @@ class ExpertBank:
                     raise ValueError("the experts of a layer must share one shape and format")
         table = [[matrix.addresses for matrix in expert] for expert in self.experts]
         return torch.tensor(table, device=gate.data.device)
+
+    @cached_property
+    def ranks(self) -> Ranks | None:
+        is_adapted = any(matrix.adapters for expert in self.experts for matrix in expert)
+        return Ranks.of(self.experts) if is_adapted else None
+
+    @cached_property
+    def kind(self) -> tuple[object, ...]:
+        return tuple(dict.fromkeys(matrix.kind for expert in self.experts for matrix in expert))
+
+    def adapted(self, adapter: LowRank, parameter: str) -> "ExpertBank":
+        """PEFT's pair for a whole stack has each expert's rows of `down` together, and its columns
+        of `up` interleaved with the others'."""
+        count, experts = len(self.experts), []
+        downs, ups = adapter.down.chunk(count), adapter.up.unflatten(1, (-1, count)).unbind(2)
+        names = ("down",) if parameter == "down_proj" else ("gate", "up")
+        for expert, down, up in zip(self.experts, downs, ups):
+            parts = {
+                name: getattr(expert, name).adapted(LowRank(down, rows, adapter.scale), parameter)
+                for name, rows in zip(names, up.chunk(len(names)))
+            }
+            experts.append(expert._replace(**parts))
+        return ExpertBank(experts, self.mapped)
 
     @cached_property
     def is_aligned(self) -> bool:
@@ -102,7 +135,7 @@ class ExpertOps:
     def route(self, x: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor, Tensor]:
         """The float32 logits; and each token's float32 weights and its experts, both [tokens,
         top_k]."""
-        logits = F.linear(x.float(), router.weight)
+        logits = F.linear(x.float(), router.merged())
         return logits, *chosen_experts(logits, router.bias.add, router.top_k, router.norm_min)
 
     def mix(

@@ -77,13 +77,32 @@ class Ops:
         return residual.to(delta.dtype, copy=True)
 
     def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
-        """The products with several matrices, side by side."""
+        """The products with several matrices, side by side, with their biases and adapters."""
+        if all(matrix.bias is None for matrix in matrices):
+            out = self.products(x, matrices)
+        else:  # torch adds a bias before it rounds, and no published model has one
+            out = self.torch_op(Ops().products, x, matrices)
+        if any(matrix.adapters for matrix in matrices):
+            self.add_adapters(x, matrices, out)
+        return out
+
+    def products(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         products = [
-            F.linear(x, tile.dense(x.dtype))
+            F.linear(x, tile.dense(x.dtype), None if tile.bias is None else tile.bias.to(x.dtype))
             for matrix in matrices
             for tile in matrix.tiles(x.dtype)
         ]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+    def add_adapters(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor) -> None:
+        """As in PEFT, they compute in their own dtype, and their sum with `out` is rounded once."""
+        for matrix, columns in zip(matrices, out.split([matrix.rows for matrix in matrices], 1)):
+            total = columns
+            for down, up, scale in matrix.adapters:
+                total = torch.add(
+                    total, F.linear(F.linear(x.to(down.dtype), down), up), alpha=scale
+                )
+            columns.copy_(total)
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
         return (F.silu(widened(self.linear(x, [gate]))) * self.linear(x, [up])).to(x.dtype)

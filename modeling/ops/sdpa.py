@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .spans import Spans
+from .spans import PagedSpans, Spans
 
 # A mask covers this many queries at a time, so its memory is linear in the context.
 QUERY_BLOCK = 512
@@ -21,6 +21,8 @@ def sdpa_attention(
     q: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float, dropout: float = 0.0
 ) -> Tensor:
     """[tokens, heads, size] queries over [slots, kv heads, size] keys and values."""
+    if isinstance(spans, PagedSpans):
+        keys, values, spans = spans.gather(keys, values)
     weighing = Weighing(scale, dropout)
     count = len(spans.queries)
     stride = spans.starts[1] - spans.starts[0] if count > 1 else 1

@@ -42,6 +42,16 @@ class Spans:
         self.end = max(map(sum, zip(self.starts, lengths)))
         self.placed: dict[torch.device, Tables] = {}
 
+    @property
+    def paging(self) -> tuple[int, int]:
+        """How many of `starts` each piece has, and how many keys follow each of them."""
+        return 1, 1 << 30
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """What a recorded step takes for granted."""
+        return len(self.queries), self.queries[0], *self.paging
+
     def check(self, q: Tensor, keys: Tensor, values: Tensor) -> None:
         fits = len(q) == sum(self.queries) and min(self.starts) >= 0 and self.end <= len(keys)
         fits = fits and all(
@@ -97,6 +107,38 @@ class Spans:
         pieces = [slice(start, start + length) for start, length in zip(self.starts, self.lengths)]
         keys, values = (torch.cat([tensor[piece] for piece in pieces]) for tensor in (keys, values))
         return keys, values, Spans(self.queries, self.lengths, self.window)
+
+
+class PagedSpans(Spans):
+    """The keys of each piece lie in pages of `page` slots, which begin at its `pages`."""
+
+    def __init__(
+        self, queries: list[int], lengths: list[int], pages: list[list[int]], page: int
+    ) -> None:
+        super().__init__(queries, lengths)
+        self.pages, self.page = pages, page
+        self.starts = [min(starts) for starts in pages]
+        self.end = max(map(max, pages)) + page
+        # A power of two, so that one recording serves many steps.
+        self.most_pages = 1 << max(max(map(len, pages)) - 1, 15).bit_length()
+
+    @property
+    def paging(self) -> tuple[int, int]:
+        return self.most_pages, self.page
+
+    def slots(self, piece: int, first: int) -> list[int]:
+        keys, pages = range(first, self.lengths[piece]), self.pages[piece]
+        return [pages[key // self.page] + key % self.page for key in keys]
+
+    def columns(self) -> list[list[int]]:
+        starts = [n for pages in self.pages for n in pages + [0] * (self.most_pages - len(pages))]
+        pasts = [length - queries for length, queries in zip(self.lengths, self.queries)]
+        slots = [slot for piece, past in enumerate(pasts) for slot in self.slots(piece, past)]
+        return [[0, *accumulate(self.queries)], starts, self.lengths, [], [], [], slots]
+
+    def gather(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Spans]:
+        slots = [slot for piece in range(len(self.pages)) for slot in self.slots(piece, 0)]
+        return keys[slots], values[slots], Spans(self.queries, self.lengths)
 
 
 def staged(columns: list[list[int]], device: torch.device) -> Tensor:

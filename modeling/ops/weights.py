@@ -9,6 +9,14 @@ from torch import Tensor
 TILE_ELEMENTS = 2 << 20
 
 
+class LowRank(NamedTuple):
+    """What an adapter adds to a matrix: `scale * up @ down`."""
+
+    down: Tensor  # [rank, columns]
+    up: Tensor  # [rows, rank], with any strides
+    scale: float
+
+
 class Matrix(NamedTuple):
     """A linear map [rows, columns], in floating point or packed as compressed-tensors packs it.
 
@@ -19,6 +27,8 @@ class Matrix(NamedTuple):
     data: Tensor
     scales: Tensor | None = None
     bits: int = 0
+    bias: Tensor | None = None  # only in floating point
+    adapters: tuple[LowRank, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -44,6 +54,21 @@ class Matrix(NamedTuple):
         )
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        """Matrices of one kind take the same kernels."""
+        return *self.format, self.bias is None, *(adapter.up.dtype for adapter in self.adapters)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that a recorded product with it takes for granted."""
+        tensors = self.data, self.scales, self.bias, *(t for a in self.adapters for t in a[:2])
+        places = ((t.data_ptr(), t.shape) for t in tensors if t is not None)
+        return *self.kind, *places, *(adapter.scale for adapter in self.adapters)
+
+    def adapted(self, adapter: LowRank, parameter: str) -> "Matrix":
+        return self._replace(adapters=(*self.adapters, adapter))
+
+    @property
     def addresses(self) -> tuple[int, int]:
         return self.data.data_ptr(), 0 if self.scales is None else self.scales.data_ptr()
 
@@ -54,7 +79,7 @@ class Matrix(NamedTuple):
         step = max(TILE_ELEMENTS // self.columns, 16)
         blocks = [slice(top, top + step) for top in range(0, self.rows, step)]
         return [
-            Matrix(self.data[b], None if self.scales is None else self.scales[b], self.bits)
+            Matrix(self.data[b], _part(self.scales, b), self.bits, _part(self.bias, b))
             for b in blocks
         ]
 
@@ -85,12 +110,19 @@ class Matrix(NamedTuple):
                 and self.group * self.scales.shape[1] == self.columns
             )
             fits = fits and is_supported_packing(self.bits, self.group, self.columns)
+        for down, up, _ in self.adapters:
+            fits = fits and (down.shape[1], *up.shape) == (self.columns, self.rows, len(down))
+            fits = fits and down.is_contiguous() and down.device == up.device == x.device
         if not fits or self.columns != x.shape[-1]:
             raise ValueError(
                 f"a {self.data.dtype} weight of shape {tuple(self.data.shape)} "
                 f"and strides {self.data.stride()} on "
                 f"{self.data.device} does not fit an input of shape {tuple(x.shape)} on {x.device}"
             )
+
+
+def _part(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return None if tensor is None else tensor[rows]
 
 
 def is_supported_packing(bits: int, group: int, columns: int) -> bool:

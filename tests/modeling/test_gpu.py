@@ -1,5 +1,6 @@
 """The real CUDA path. Nothing here runs without an NVIDIA GPU."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import op_cases
@@ -28,7 +29,7 @@ def real_flash(request, monkeypatch):
         pytest.skip("flash-attn is not installed")
 
 
-@pytest.mark.parametrize("case", [c for c in op_cases.CASES if c is not op_cases.attend], ids=lambda c: c.__name__)
+@pytest.mark.parametrize("case", op_cases.CUDA_CASES, ids=lambda c: c.__name__)
 def test_kernel_equals_its_plain_op(case):
     from exaone_ernie.modeling.ops.cuda.ops import CudaOps
 
@@ -59,7 +60,7 @@ def test_graphs_err_no_more_than_stock(checkpoint, real_flash, small_buckets, no
     truth = with_fixed_experts(stock(folder))(ids.cpu()).logits
     for _ in range(2):
         assert_as_precise(stepwise_logits(model, ids), stocks, truth)
-    recordings = model.model.engine.surveys["model"][2]
+    recordings = model.model.engine.surveys["model"][1]
     assert model.last_backend == ("triton", "flash", None) and recordings.works and recordings.by_storage
 
 
@@ -116,4 +117,33 @@ def test_a_model_split_between_gpu_and_cpu_calls_its_offloaded_modules(checkpoin
     places = {"model.embed_tokens": 0, "lm_head": 0, "model.norm": 0, "model.rotary_emb": 0}
     model = ours(checkpoint(MOE), device_map=places | {f"model.layers.{i}": "cpu" if i % 2 else 0 for i in range(4)})
     assert torch.equal(greedy(model, **batch()), greedy(stock(checkpoint(MOE), **ON_GPU), **batch()))
-    assert model.last_backend.kernels == "triton" and "model.layers.0" in model.last_backend.reason
+    assert model.last_backend.kernels == "triton" and "model.layers.1" in model.last_backend.reason
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_of_two_gpus_replays_its_own_layers(checkpoint, small_buckets, no_grad, name):
+    places = {"model.embed_tokens": 0, "lm_head": 0, "model.norm": 1, "model.rotary_emb": 0}
+    places |= {f"model.layers.{i}": i // 2 for i in range(4)}
+    split, whole = (ours(checkpoint(name), torch.bfloat16, device_map=where) for where in (places, "cuda"))
+    flags = {"output_hidden_states": True, "return_dict_in_generate": True}
+    got, wanted = (greedy(model, **batch(), count=2, **flags).hidden_states[1][-1].cpu() for model in (split, whole))
+    assert torch.equal(got, wanted)
+    ids = tokens(2, 48).cuda()
+    torch.testing.assert_close(stepwise_logits(split, ids).cpu(), stepwise_logits(whole, ids).cpu(), atol=0.02, rtol=0)
+    recordings = split.model.engine.surveys["model"][1]
+    assert split.last_backend == ("triton", "flash", None) and recordings.works
+    assert {kind[0].device.index for kind, *_ in recordings.rehearsed} == {0, 1}
+
+
+def test_a_lora_runs_inside_the_graph(checkpoint, no_grad):
+    from peft import LoraConfig, get_peft_model
+
+    stacks, ids = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], tokens(2, 30).cuda()
+    config = LoraConfig(r=3, target_modules=["q_proj"], target_parameters=stacks, init_lora_weights=False)
+    model = get_peft_model(with_fixed_experts(ours(checkpoint(MOE), torch.bfloat16)), config).eval()
+    truth = copy.deepcopy(model).float()(ids.cpu()).logits
+    got, recordings = stepwise_logits(model.cuda(), ids), model.get_decoder().engine.surveys["model"][1]
+    assert model.last_backend == ("triton", "flash", None) and recordings.works and recordings.rehearsed
+    model.set_backend("torch")
+    assert_as_precise(got, stepwise_logits(model, ids), truth)

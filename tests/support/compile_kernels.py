@@ -18,7 +18,7 @@ from exaone_ernie.hub_upload.random_weights import SHAPES, published_config
 from exaone_ernie.modeling.ops.cuda import experts as cuda_experts
 from exaone_ernie.modeling.ops.cuda import ops as cuda_ops
 from exaone_ernie.modeling.ops.experts import ExpertBank, ExpertWeights, RouterWeights
-from exaone_ernie.modeling.ops.weights import Destination, Matrix, NormWeights, Rotation
+from exaone_ernie.modeling.ops.weights import Destination, LowRank, Matrix, NormWeights, Rotation
 
 ARCHITECTURE = int(sys.argv[1])
 EXHAUSTIVE = "--all" in sys.argv
@@ -88,9 +88,12 @@ def exercise(config, dtype, bits, token_counts):
         if experts := getattr(config, "moe_num_experts", 0):
             router = empty(experts, width, dtype=torch.float32), empty(experts, dtype=torch.float32)
             _, weights, chosen = cuda_experts.CudaExpertOps(ops).route(x, RouterWeights(*router, config.moe_k, 1e-12))
-            cuda_experts.CudaExpertOps(ops).mix(
-                x, chosen, weights, ExpertBank([mlp(config.moe_intermediate_size)] * experts), x if shared else None
-            )
+            bank = ExpertBank([mlp(config.moe_intermediate_size)] * experts)
+            cuda_experts.CudaExpertOps(ops).mix(x, chosen, weights, bank, x if shared else None)
+            if count == 1 and not bits:
+                pair = empty(16 * experts, config.moe_intermediate_size), empty(width, 16 * experts)
+                bank = bank.adapted(LowRank(*pair, 1.0), "down_proj")
+                cuda_experts.CudaExpertOps(ops).mix(x, chosen, weights, bank, x if shared else None)
 
 
 triton.runtime.driver.set_active(NoDriver())

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from exaone_ernie.modeling.moe.steps import expert_ops
 from exaone_ernie.modeling.ops.experts import ExpertBank, ExpertWeights, RouterWeights
 from exaone_ernie.modeling.ops.plain import Ops
-from exaone_ernie.modeling.ops.spans import Spans
-from exaone_ernie.modeling.ops.weights import Destination, Matrix, NormWeights, Rotation
+from exaone_ernie.modeling.ops.spans import PagedSpans, Spans
+from exaone_ernie.modeling.ops.weights import Destination, LowRank, Matrix, NormWeights, Rotation
 
 PLAIN = Ops()
 # Either side of each tile's and block's size.
@@ -36,6 +36,15 @@ class Trial:
         words = torch.randint(-(2**31), 2**31, (rows, columns * bits // 32), generator=self.generator).int()
         scales = self.tensor(rows, columns // (group or columns), scale=columns**-0.5 * 2.0 ** (2 - bits))
         return Matrix(words.to(self.device), scales, bits)
+
+    def adapted(self, matrix, most_rank=20):
+        """With up to two adapters, whose `up` may be a slice of a stack's."""
+        for _ in range(self.draw(st.integers(0, 2))):
+            rank, step = self.draw(st.sampled_from([1, 3, most_rank])), self.draw(st.integers(1, 2))
+            down = self.tensor(rank, matrix.columns, dtype=torch.float32, scale=matrix.columns**-0.5)
+            up = self.tensor(matrix.rows, rank * step, dtype=torch.float32, scale=rank**-0.5)[:, ::step]
+            matrix = matrix.adapted(LowRank(down, up, 0.7), "weight")
+        return matrix
 
     def check(self, got, wanted, roundings=2):
         """Each element within a few of the dtype's roundings of the output's size."""
@@ -65,6 +74,13 @@ def packed_linear(t):
     x = t.tensor(t.draw(TOKENS), (group or 8) * t.draw(st.integers(2, 5)))
     matrices = [t.matrix(t.size(), x.shape[1], bits, group), t.matrix(3, x.shape[1])]
     t.check(t.ops.linear(x, matrices), PLAIN.linear(x.float(), matrices).to(t.dtype))
+
+
+def adapters(t):
+    x = t.tensor(t.draw(TOKENS), t.size())
+    matrices = [t.adapted(t.matrix(t.size(), x.shape[1]), most_rank=300) for _ in range(t.draw(st.integers(1, 3)))]
+    weights = [m.data.float() + sum(a.scale * a.up @ a.down for a in m.adapters) for m in matrices]
+    t.check(t.ops.linear(x, matrices), (x.float() @ torch.cat(weights).T).to(t.dtype))
 
 
 def swiglu(t):
@@ -120,6 +136,18 @@ def attend(t, sizes=(6, 72)):
     t.check(t.ops.attend(*inputs), attention_by_definition(*inputs))
 
 
+def attend_pages(t):
+    queries = t.draw(st.lists(st.sampled_from([1, 2, 45]), min_size=1, max_size=3))
+    lengths, page = [n + t.draw(st.integers(0, 200)) for n in queries], t.draw(st.sampled_from([1, 7, 256]))
+    counts = [-(-length // page) for length in lengths]
+    pages = (torch.randperm(sum(counts), generator=t.generator) * page).split(counts)
+    spans = PagedSpans(queries, lengths, [starts.tolist() for starts in pages], page)
+    q, (keys, values) = t.tensor(sum(queries), 4, 72, scale=3.0), (t.tensor(spans.end, 2, 72) for _ in "kv")
+    slots = torch.cat([(starts[:, None] + torch.arange(page)).flatten()[:n] for starts, n in zip(pages, lengths)])
+    wanted = attention_by_definition(q, keys[slots], values[slots], Spans(queries, lengths), 0.1)
+    t.check(t.ops.attend(q, keys, values, spans, 0.1), wanted)
+
+
 def route(t):
     experts, x = t.draw(st.integers(1, 70)), t.tensor(t.draw(st.sampled_from([1, 3, 33])), t.size())
     weight = t.tensor(experts, x.shape[1], dtype=torch.float32, scale=x.shape[1] ** -0.5)
@@ -134,7 +162,8 @@ def experts(t):
     count, top_k, packing = t.draw(st.integers(3, 9)), t.draw(st.integers(1, 3)), t.draw(st.sampled_from([(), (4, 32)]))
     width, inner = (32 * t.draw(st.integers(2, 3)) if packing else t.draw(st.integers(1, 70)) for _ in "wi")
     shapes = (inner, width), (inner, width), (width, inner)
-    bank = ExpertBank([ExpertWeights(*(t.matrix(*shape, *packing) for shape in shapes)) for _ in range(count)])
+    finish = (lambda matrix: t.adapted(matrix, most_rank=4)) if t.draw(st.booleans()) else lambda matrix: matrix
+    bank = ExpertBank([ExpertWeights(*(finish(t.matrix(*shape, *packing)) for shape in shapes)) for _ in range(count)])
     x = t.tensor(t.draw(TOKENS), width)
     skew = torch.arange(count) * t.draw(st.sampled_from([0.0, 0.4]))  # leaves some experts idle and crowds others
     weights, chosen = (torch.rand(len(x), count, generator=t.generator) + skew).to(t.device).topk(top_k)
@@ -143,4 +172,6 @@ def experts(t):
     t.check(expert_ops(t.ops).mix(x, chosen, weights, bank, shared), wanted, roundings=4)
 
 
-CASES = [norms, linear, packed_linear, swiglu, rotate_store, attend, route, experts]
+# On a GPU, attention is FlashAttention's.
+CUDA_CASES = [norms, linear, packed_linear, adapters, swiglu, rotate_store, route, experts]
+CASES = [*CUDA_CASES, attend, attend_pages]

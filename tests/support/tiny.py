@@ -75,3 +75,9 @@ def assert_same_tensors(got, wanted):
     assert got.keys() == wanted.keys()
     for name, tensor in wanted.items():
         assert got[name].dtype == tensor.dtype and torch.equal(got[name], tensor), name
+
+
+def assert_recorded(model):
+    """The whole model has decoded on the Numba kernels, from recordings."""
+    _, recordings = next(m.engine for m in model.modules() if hasattr(m, "layers")).surveys["model"]
+    assert model.last_backend == ("numba", "numba", None) and recordings.works and recordings.rehearsed

@@ -1,5 +1,4 @@
-"""Attention for prefill and decode: a running softmax over blocks of keys, so no score matrix is
-ever whole."""
+"""Attention for a few queries in each span, by a running softmax over blocks of keys."""
 
 from numba import float32
 
@@ -11,6 +10,11 @@ from .tiles import ROWS, TOKENS, dot_tile, mix_tile
 QUERIES, KEYS, MAX_HEAD_SIZE = 32, 256, 256
 SCORES, STATES = QUERIES * KEYS, QUERIES * MAX_HEAD_SIZE
 KEYS_AHEAD, LOWEST = 16, -3e38
+
+
+@helper
+def slot_of(page_starts: Pointer, page: int, key: int) -> int:
+    return page_starts[key // page] + key % page
 
 
 @helper
@@ -51,9 +55,8 @@ def attend(begin: int, end: int, arguments: Pointer) -> None:
     """Writes each query's weighted values, maximum and total for each of `splits` parts of its
     keys."""
     counter, workers, tasks, task_count, splits, q, keys, values, parts = arguments[0][:9]
-    offsets, starts, lengths, window, kv_heads, group, slot_stride, head_stride, size, factor = (
-        arguments[0][9:]
-    )
+    offsets, starts, lengths, pages, page, window, kv_heads, group = arguments[0][9:17]
+    slot_stride, head_stride, size, factor = arguments[0][17:]
     scale, padded, tickets = (
         float32(factor),
         -(-size // LANES) * LANES,
@@ -93,9 +96,11 @@ def attend(begin: int, end: int, arguments: Pointer) -> None:
                     sums[row * padded + i] = 0
                 states[2 * row], states[2 * row + 1] = LOWEST, 0
 
-            for key in range(oldest, newest, KEYS):
-                block = min(KEYS, newest - key)
-                origin = (starts[span] + key) * slot_stride + head * head_stride
+            key = oldest
+            while key < newest:
+                block = min(KEYS, newest - key, page - key % page)
+                slot = slot_of(at(starts, span * pages), page, key)
+                origin = slot * slot_stride + head * head_stride
                 for i in range(0, block, ROWS):
                     for j in range(i, i + ROWS):
                         prefetch(at(keys, origin + (j + KEYS_AHEAD) * slot_stride), size)
@@ -126,6 +131,7 @@ def attend(begin: int, end: int, arguments: Pointer) -> None:
                 for row in range(0, rows, ROWS):
                     weights, total = at(scores, row * KEYS), at(sums, row * padded)
                     mix_tile(size, weights, KEYS, at(values, origin), slot_stride, block, total)
+                key += block
 
             for row in range(count):
                 pair = first + row

@@ -12,13 +12,18 @@ from .ops import CpuOps
 from .paging import read_ahead
 from .simd import at, load, store
 
+Jobs = tuple[Tensor, Tensor]  # and their number
+
 
 class CpuExpertOps(ExpertOps):
     ops: CpuOps
 
     def route(self, x: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor, Tensor]:
         router.check(x)
-        logits = self.ops.linear(x, [Matrix(router.weight)], torch.float32)
+        matrix = Matrix(router.weight, adapters=router.adapters)
+        logits = self.ops.products(x, [matrix], torch.float32)
+        if matrix.adapters:
+            self.ops.add_adapters(x, [matrix], logits)
         weights = self.ops.empty(len(x), router.top_k, dtype=torch.float32)
         chosen = self.ops.empty(len(x), router.top_k, dtype=torch.int64)
 
@@ -47,19 +52,28 @@ class CpuExpertOps(ExpertOps):
             )
 
         places = ops.empty(pairs, dtype=torch.int64)
-        job_counts = ops.empty(2, dtype=torch.int64)
-        up_jobs, down_jobs = ops.empty(3 * count * JOB, dtype=torch.int64).split(2 * count * JOB)
-        ops.launch(
-            plan_experts, 1, 1, chosen, pairs, bank.addresses,
-            count, places, up_jobs, down_jobs, job_counts,
-            gate.rows, width,
-        )  # fmt: skip
 
+        def plan(operands: Tensor) -> tuple[Jobs, Jobs]:
+            counts = ops.empty(2, dtype=torch.int64)
+            jobs = ops.empty(3 * count * JOB, dtype=torch.int64).split(2 * count * JOB)
+            sizes = gate.rows, width
+            ops.launch(
+                plan_experts, 1, 1, chosen, pairs, operands, count, places, *jobs, counts, *sizes
+            )
+            return (jobs[0], counts), (jobs[1], counts[1:])
+
+        products, ranks = plan(bank.addresses), bank.ranks
+        adapters = plan(ranks.spans) if ranks else products
         rows = ops.empty(pairs, width, dtype=x.dtype)
         gate_up = ops.empty(pairs, 2 * gate.rows, dtype=x.dtype)
         ops.by_row(scatter_tokens, rows, x, places, top_k)
-        ops.run_jobs(rows, gate, up_jobs, job_counts, gate_up)
-        ops.run_jobs(ops.gated(gate_up), down, down_jobs, job_counts[1:], rows)
+        ops.run_jobs(rows, gate, *products[0], gate_up)
+        if ranks:
+            ops.run_adapter_jobs(rows, ranks, *adapters[0], gate_up)
+        inner = ops.gated(gate_up)
+        ops.run_jobs(inner, down, *products[1], rows)
+        if ranks:
+            ops.run_adapter_jobs(inner, ranks, *adapters[1], rows)
 
         out = ops.empty(*x.shape, dtype=x.dtype)
         sums = ops.empty(*x.shape, dtype=torch.float32)

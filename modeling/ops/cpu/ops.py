@@ -3,20 +3,24 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..plain import Ops
+from ..ranks import Ranks
 from ..shapes import check_norm, check_rotation, check_rows, check_swiglu, expect
 from ..spans import Spans
 from ..weights import Destination, Matrix, NormWeights, Pairing, Rotation
+from .adapters import project_down, project_up
 from .attention import MAX_HEAD_SIZE, QUERIES, attend, merge
 from .kernels import ADJACENT, HALVES, UNROTATED, add_norm, norm_add, rotate_store, silu_product
 from .launch import Constant, Kernel
 from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, arrange, matmul, packed_matmul, split, unpack
+from .prefill import TASK_QUERIES, TILE_HEIGHT, attend_many, workspace_sizes
 from .recorder import Recorder
-from .simd import IS_AMD, LANES
+from .simd import HAS_BF16_DOT, IS_AMD, LANES
 from .tiles import is_paired
 
 PAIRINGS = {None: UNROTATED, Pairing.HALVES: HALVES, Pairing.ADJACENT: ADJACENT}
@@ -34,17 +38,38 @@ def torch_gemm(dtype: torch.dtype, packed: bool) -> tuple[float, torch.dtype]:
     A rule, not a timing, so that the same input always rounds the same way.
     """
     cpu = torch.cpu.get_capabilities()
-    if dtype == torch.bfloat16 and cpu.get("amx_bf16"):
+    if dtype == torch.bfloat16 and HAS_BF16_DOT and cpu.get("amx_bf16"):
         return 32 if packed else 16, dtype
-    if (
-        dtype == torch.bfloat16
-        and (cpu.get("avx512_bf16") or cpu.get("bf16"))
-        and torch.backends.mkldnn.is_available()
-    ):
+    has_dots = HAS_BF16_DOT or cpu.get("bf16")  # the latter on Arm
+    if dtype == torch.bfloat16 and has_dots and torch.backends.mkldnn.is_available():
         return 48 if packed else 192, dtype
-    if LANES == 16 and IS_AMD:  # where MKL leaves AVX-512 unused
+    # On AMD, MKL leaves AVX-512 unused, and with AVX2 loses more time widening than it gains.
+    if IS_AMD and (LANES == 16 or (dtype == torch.bfloat16 and not packed)):
         return float("inf"), dtype
     return 64, torch.float32
+
+
+class Attending(NamedTuple):
+    q: Tensor
+    keys: Tensor
+    values: Tensor
+    spans: Spans
+    scale: float
+    layout: tuple[Tensor | int, ...]  # as both kernels take it
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.keys.shape[1]
+
+    def tasks(self, size: int, are_few: bool) -> list[int]:
+        """For each, its span, and the first and the number of its (token, head) pairs."""
+        return [
+            number
+            for span, queries in enumerate(self.spans.queries)
+            if (queries <= FEW_TOKENS) == are_few
+            for first in reversed(range(0, queries * self.group, size))  # the longest first
+            for number in (span, first, min(size, queries * self.group - first))
+        ]
 
 
 class CpuOps(Ops):
@@ -98,7 +123,7 @@ class CpuOps(Ops):
         self.by_row(norm_add, out, residual, delta, norm.weight, float(norm.eps))
         return out
 
-    def linear(
+    def products(
         self, x: Tensor, matrices: Sequence[Matrix], dtype: torch.dtype | None = None
     ) -> Tensor:
         check_rows(x)
@@ -117,6 +142,14 @@ class CpuOps(Ops):
             table = self.recorder.constant([len(numbers) // JOB, *numbers])
             self.run_jobs(x, like, table[1:], table, out)
         return out
+
+    def add_adapters(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor) -> None:
+        ranks, jobs, column = Ranks.of([matrices]), list[int](), 0
+        for matrix, (first, count) in zip(matrices, ranks.spans[0].tolist()):
+            jobs += first, count, matrix.rows, 0, len(x), column
+            column += matrix.rows
+        table = self.recorder.constant([len(matrices), *jobs])
+        self.run_adapter_jobs(x, ranks, table[1:], table, out)
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
         check_swiglu(x, gate, up)
@@ -143,32 +176,47 @@ class CpuOps(Ops):
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
         spans.check(q, keys, values)
         expect(q, q.shape, q)
-        (tokens, heads, size), kv_heads = q.shape, keys.shape[1]
-        group, tables, workers = heads // kv_heads, spans.on(q.device), torch.get_num_threads()
-        size_of_task, is_few = QUERIES, max(spans.queries) <= FEW_TOKENS
-        splits = -(-workers // (len(spans.queries) * kv_heads))
-        if is_few and (spans.window or splits > 1):
+        out, tables = self.empty(*q.shape, dtype=q.dtype), spans.on(q.device)
+        layout: tuple[Tensor | int, ...] = (
+            tables.query_offsets, tables.starts, tables.lengths, *spans.paging,
+            min(spans.window or len(keys), len(keys)), keys.shape[1], q.shape[1] // keys.shape[1],
+            *keys.stride()[:2], _head_size(q.shape[2]),
+        )  # fmt: skip
+        inputs = Attending(q, keys, values, spans, float(scale), layout)
+        if min(spans.queries) <= FEW_TOKENS:
+            self._attend_few(inputs, out)
+        if max(spans.queries) > FEW_TOKENS:
+            self._attend_many(inputs, out)
+        return out
+
+    def _attend_few(self, inputs: Attending, out: Tensor) -> None:
+        q, keys, values, spans, scale, layout = inputs
+        (tokens, heads, size), workers = q.shape, torch.get_num_threads()
+        splits, size_of_task = -(-workers // (len(spans.queries) * keys.shape[1])), QUERIES
+        if spans.window or splits > 1:
             # Tokens that share a task would then cut their keys into blocks at other places.
-            size_of_task = max(n for n in range(1, QUERIES + 1) if group % n == 0)
-        tasks = [
-            (span, first, min(size_of_task, queries * group - first))
-            for span, queries in enumerate(spans.queries)
-            for first in reversed(range(0, queries * group, size_of_task))  # longest first
-        ]
-        if not is_few:
-            splits = -(-workers // (len(tasks) * kv_heads))
+            size_of_task = max(n for n in range(1, QUERIES + 1) if inputs.group % n == 0)
+        tasks = self.recorder.constant(inputs.tasks(size_of_task, are_few=True))
         parts = self.empty(tokens * heads * splits, size + 2, dtype=torch.float32)
-        out = self.empty(*q.shape, dtype=q.dtype)
         self.launch(
-            attend, workers, 1, self.counter, workers,
-            self.recorder.constant([n for task in tasks for n in task]),
-            len(tasks), splits, q, keys, values, parts,
-            tables.query_offsets, tables.starts, tables.lengths,
-            spans.window or len(keys), kv_heads, group,
-            *keys.stride()[:2], _head_size(size), float(scale),
+            attend, workers, 1, self.counter, workers, tasks, len(tasks) // 3,
+            splits, q, keys, values, parts, *layout, scale,
         )  # fmt: skip
         self.launch(merge, tokens * heads, THREAD_ELEMENTS // size, parts, splits, size, out)
-        return out
+
+    def _attend_many(self, inputs: Attending, out: Tensor) -> None:
+        q, keys, values, _, scale, layout = inputs
+        size, workers = q.shape[2], torch.get_num_threads()
+        in_pairs = HAS_BF16_DOT and q.dtype == torch.bfloat16 and size % 2 == 0
+        operands_size, floats_size = workspace_sizes(size)
+        operands = self.empty(workers, operands_size, dtype=q.dtype if in_pairs else torch.float32)
+        floats = self.empty(workers, floats_size, dtype=torch.float32)
+        tasks = self.recorder.constant(inputs.tasks(TASK_QUERIES, are_few=False))
+        self.launch(
+            attend_many, workers, 1, self.counter, workers, tasks, len(tasks) // 3,
+            q, keys, values, out, *layout, Constant(size % TILE_HEIGHT), scale,
+            operands, operands_size, floats, floats_size, Constant(1 + in_pairs),
+        )  # fmt: skip
 
     def launch(self, kernel: Kernel, tasks: int, grain: int, *arguments: Tensor | float) -> None:
         self.recorder.run(kernel.bind(tasks, max(grain, 1), *arguments))
@@ -228,6 +276,16 @@ class CpuOps(Ops):
             like.scales, groups, stride, bits,
             Constant(depth // groups if groups > 1 else 0), paired,
         )  # fmt: skip
+
+    def run_adapter_jobs(
+        self, x: Tensor, ranks: Ranks, jobs: Tensor, job_count: Tensor, out: Tensor
+    ) -> None:
+        self.recorder.keep(ranks)
+        inner = self.empty(len(x), ranks.most, dtype=torch.float32)
+        workers = torch.get_num_threads()
+        common = workers, 1, workers, jobs, job_count, ranks.table, ranks.like, inner, ranks.most
+        self.launch(project_down, *common, x, x.shape[1], ranks.scales)
+        self.launch(project_up, *common, out, out.shape[1])
 
     def _gemm(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         dtype = torch_gemm(x.dtype, bool(matrix.bits))[1]

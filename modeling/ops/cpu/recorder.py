@@ -17,7 +17,7 @@ class Recorder:
     def __init__(self, recording: bool) -> None:
         self.recording = recording
         self.calls: list[Callable[[], object]] = []
-        self.constants: list[Tensor] = []
+        self.constants: list[object] = []
         self.free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def run(self, call: Callable[[], object]) -> None:
@@ -32,9 +32,13 @@ class Recorder:
 
     def constant(self, numbers: list[int]) -> Tensor:
         table = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        if self.recording:
-            self.constants.append(table)
+        self.keep(table)
         return table
+
+    def keep(self, tables: object) -> None:
+        """Calls hold only addresses."""
+        if self.recording:
+            self.constants.append(tables)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Memory that returns to this recorder when the tensor dies, so every layer reuses the same

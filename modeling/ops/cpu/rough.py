@@ -222,7 +222,7 @@ class RoughOps(CpuOps):
     def recording_twin(self) -> "RoughOps":
         return RoughOps(self.copies, recording=True)
 
-    def linear(
+    def products(
         self, x: Tensor, matrices: Sequence[Matrix], dtype: torch.dtype | None = None
     ) -> Tensor:
         copies = [self.copies[matrix.addresses[0]] for matrix in matrices]

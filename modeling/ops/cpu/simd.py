@@ -137,6 +137,25 @@ class Builder:
             vectors = [self.fadd(self.pick(a, even, b), self.pick(a, odd, b)) for a, b in pairs]
         return vectors[0]
 
+    def exp_negative(self, x: ir.Value) -> ir.Value:
+        """exp(x) for a scalar or vector x <= 0, to within float32 rounding; 0 once it is tiny."""
+        real, is_vector = x.type, isinstance(x.type, ir.VectorType)
+        integer, name = (WORDS, f"v{LANES}f32") if is_vector else (I32, "f32")
+
+        def fma(first: ir.Value, second: ir.Value, third: ir.Value) -> ir.Value:
+            return self.intrinsic(f"llvm.fma.{name}", real, first, second, third)
+
+        whole = real(1.5 * 2**23)  # adding this rounds to an integer, and leaves it in the low bits
+        shifted = fma(x, real(float(1 / np.log(2))), whole)
+        power = self.fsub(shifted, whole)
+        rest = fma(power, real(float(0.693359375 - np.log(2))), fma(power, real(-0.693359375), x))
+        series = real(1 / 5040)
+        for factorial in (720, 120, 24, 6, 2, 1, 1):
+            series = fma(series, rest, real(1 / factorial))
+        exponent = self.shl(self.add(self.bitcast(shifted, integer), integer(127)), integer(23))
+        result = self.fmul(series, self.bitcast(exponent, real))
+        return self.select(self.fcmp_ordered("<", x, real(-87.0)), real(0.0), result)
+
     def prefetch(self, pointer: ir.Value, read_once: bool) -> None:
         # On AMD, weights that bypass the outer caches leave them to the activations and the
         # interpreter.
@@ -222,17 +241,4 @@ def larger(b: Builder, kinds: Kinds, first: ir.Value, second: ir.Value) -> ir.Va
 
 @primitive(lambda x: types.float32)
 def exp_negative(b: Builder, kinds: Kinds, x: ir.Value) -> ir.Value:
-    """exp(x) for x <= 0 to within float32 rounding, as arithmetic that vectorises."""
-
-    def fma(first: ir.Value, second: ir.Value, third: ir.Value) -> ir.Value:
-        return b.intrinsic("llvm.fma.f32", F32, first, second, third)
-
-    x = b.select(b.fcmp_ordered("<", x, F32(-87.0)), F32(-87.0), x)
-    whole = F32(1.5 * 2**23)  # adding this rounds to an integer, and leaves it in the low bits
-    shifted = fma(x, F32(1 / np.log(2)), whole)
-    power = b.fsub(shifted, whole)
-    rest = fma(power, F32(0.693359375 - np.log(2)), fma(power, F32(-0.693359375), x))
-    series = F32(1 / 5040)
-    for factorial in (720, 120, 24, 6, 2, 1, 1):
-        series = fma(series, rest, F32(1 / factorial))
-    return b.fmul(series, b.bitcast(b.shl(b.add(b.bitcast(shifted, I32), I32(127)), I32(23)), F32))
+    return b.exp_negative(x)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..experts import ExpertBank, ExpertOps, RouterWeights
+from ..ranks import Ranks
 from .matmul import product
 from .ops import ROW_BLOCK, SMALL_BATCH, blocks, launch, padded, tensors_of, tiling
 
@@ -20,7 +21,7 @@ class CudaExpertOps(ExpertOps):
         weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
         chosen = x.new_empty(len(x), router.top_k, dtype=torch.int64)
         launch(
-            route_kernel, (len(x),), x, router.weight, router.bias,
+            route_kernel, (len(x),), x, router.merged(), router.bias,
             logits, chosen, weights, float(router.norm_min),
             WIDTH=x.shape[1], EXPERTS=experts, TOP_K=router.top_k,
             BLOCK_E=padded(experts), BLOCK_K=128, num_warps=8,
@@ -47,10 +48,13 @@ class CudaExpertOps(ExpertOps):
             most_blocks = (
                 pairs if per_expert == 1 else pairs // tiles["BLOCK_M"] + min(count, pairs)
             )
+            added = outputs
+            if bank.ranks:
+                added = _adapters_share(rows, chosen, bank.ranks, matrix.rows, matrix is gate)
             launch(
                 experts_kernel, (blocks(matrix.rows, tiles["BLOCK_N"]), most_blocks),
-                rows, outputs, bank.addresses, *tensors_of(matrix), index, bounds,
-                N=matrix.rows, GATED=matrix is gate, EXPERTS=count,
+                rows, outputs, bank.addresses, *tensors_of(matrix), index, bounds, added,
+                N=matrix.rows, GATED=matrix is gate, EXPERTS=count, ADAPTED=bool(bank.ranks),
                 TOP_K=chosen.shape[1], ALIGNED=bank.is_aligned,
                 BLOCK_E=padded(count), **tiles,
             )  # fmt: skip
@@ -65,6 +69,42 @@ class CudaExpertOps(ExpertOps):
         return out
 
 
+def _adapters_share(x: Tensor, chosen: Tensor, ranks: Ranks, height: int, gated: bool) -> Tensor:
+    """What adapters add to each pair's gate and up products, or to its down product."""
+    out = x.new_empty(chosen.numel(), 1 + gated, height, dtype=torch.float32)
+    launch(
+        adapters_kernel, (len(out), 1 + gated, blocks(height, ROW_BLOCK)),
+        x, out, chosen, ranks.spans, ranks.table, ranks.scales, ranks.like,
+        N=height, K=x.shape[1], GATED=gated, TOP_K=chosen.shape[1], MOST=ranks.most,
+        BLOCK_N=ROW_BLOCK, BLOCK_K=padded(x.shape[1]), num_warps=8,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def adapters_kernel(
+    x: tl.tensor, out: tl.tensor, chosen: tl.tensor,
+    spans: tl.tensor, table: tl.tensor, scales: tl.tensor, like: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, MOST: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    pair, matrix = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, columns = tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    token = pair // TOP_K if GATED else pair
+    inputs = tl.load(x + token * K + columns, columns < K, 0.0).to(tl.float32)
+    span = spans + tl.load(chosen + pair) * 6 + (2 * matrix if GATED else 4)
+    first, count = tl.load(span), tl.load(span + 1)
+    total = tl.zeros((BLOCK_N,), tl.float32)
+    for i in range(MOST):
+        if i < count:
+            rank = table + 3 * (first + i)
+            down = tl.load(_pointer(rank, like, False) + columns, columns < K, 0.0)
+            up = tl.load(_pointer(rank + 1, like, False) + rows * tl.load(rank + 2), rows < N, 0.0)
+            inner = tl.sum(down.to(tl.float32) * inputs) * tl.load(scales + first + i)
+            total += up.to(tl.float32) * inner
+    tl.store(out + (pair * tl.num_programs(1) + matrix) * N + rows, total, rows < N)
+
+
 @triton.jit
 def _pointer(addresses: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     pointer = tl.load(addresses).to(like.dtype)
@@ -77,9 +117,9 @@ def _pointer(addresses: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl
 def experts_kernel(
     x: tl.tensor, out: tl.tensor, addresses: tl.tensor,
     data_like: tl.tensor, scales_like: tl.tensor,
-    index: tl.tensor, bounds: tl.tensor,
+    index: tl.tensor, bounds: tl.tensor, added: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ALIGNED: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ALIGNED: tl.constexpr, ADAPTED: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each (token, expert) pair, the SwiGLU of the token if GATED, else the down projection of
@@ -116,6 +156,10 @@ def experts_kernel(
     sums = product(
         x, tokens, has_pair, data, scales, rows, has_row, K, BITS, GROUP, BLOCK_M, BLOCK_N, BLOCK_K
     )
+    inside = has_pair[:, None] & has_row[None, :]
+    if ADAPTED:
+        added += pairs[:, None] * (2 * N if GATED else N) + rows[None, :]
+        sums += tl.load(added, inside, 0.0)
     if GATED:
         data, scales = (
             _pointer(entry + 2, data_like, ALIGNED),
@@ -136,8 +180,10 @@ def experts_kernel(
             BLOCK_N,
             BLOCK_K,
         )
+        if ADAPTED:
+            up += tl.load(added + N, inside, 0.0)
         sums = sums * tl.sigmoid(sums) * up
-    tl.store(out + pairs[:, None] * N + rows[None, :], sums, has_pair[:, None] & has_row[None, :])
+    tl.store(out + pairs[:, None] * N + rows[None, :], sums, inside)
 
 
 @triton.jit

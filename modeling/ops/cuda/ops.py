@@ -71,7 +71,7 @@ class CudaOps(Ops):
     def norm_add(self, residual: Tensor, delta: Tensor, norm: NormWeights) -> Tensor:
         return self._norm(residual, delta, norm, pre_norm=False)
 
-    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    def products(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         check_rows(x)
         for matrix in matrices:
             matrix.check(x)
@@ -93,7 +93,8 @@ class CudaOps(Ops):
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
         check_swiglu(x, gate, up)
         out = x.new_empty(len(x), gate.rows)
-        if len(x) <= SMALL_BATCH and gate.format == up.format:
+        is_bare = all(matrix.bias is None and not matrix.adapters for matrix in (gate, up))
+        if len(x) <= SMALL_BATCH and gate.format == up.format and is_bare:
             self._linear(x, [gate, up], out, gated=True)
         else:
             grid = len(x), blocks(gate.rows, ROW_BLOCK)

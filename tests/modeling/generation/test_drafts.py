@@ -80,7 +80,7 @@ def assert_same_bits(got, wanted):
 
 
 def copy_of(model):
-    return model.model.engine.surveys["model"][1].experience.copy
+    return model.model.engine.experience.copy
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import ERNIE, FAMILIES, HYBRID, MOE, VOCAB, assert_exact, greedy, left_padded, ours, stock, tokens
-from transformers import AutoTokenizer, DynamicCache, GenerationConfig, StaticCache, TopPLogitsWarper, pipeline
+from transformers import (
+    AutoTokenizer,
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    StaticCache,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    pipeline,
+)
 
 from exaone_ernie.modeling.generation import sampling
 from exaone_ernie.modeling.generation.passes import Passes
@@ -78,16 +87,17 @@ def test_scores_and_logits_equal_stocks(checkpoint, name):
     assert_exact(torch.stack(got.scores + got.logits), torch.stack(wanted.scores + wanted.logits))
 
 
-@given(st.integers(0, 99), st.floats(0, 0.999), st.integers(1, 4), st.booleans())
-def test_top_p_keeps_and_draws_what_stock_does_among_ties(seed, top_p, least, keeps_scores):
+@given(st.integers(0, 99), st.none() | st.floats(0, 0.999), st.none() | st.integers(1, 1200), st.integers(1, 4))
+def test_top_k_and_top_p_keep_and_draw_what_stock_does_among_ties(seed, top_p, top_k, least):
     scores = (torch.randn(9, 999, generator=torch.Generator().manual_seed(seed)) * 2).round()
     scores[1, :500] = -torch.inf
-    warper = TopPLogitsWarper(top_p, min_tokens_to_keep=least)
+    cuts = (TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p)
+    warpers = LogitsProcessorList(kind(cut, min_tokens_to_keep=least) for kind, cut in cuts if cut is not None)
     torch.manual_seed(seed)
-    drawn, kept = sampling.Chooser([warper], True, keeps_scores)(None, scores)
+    drawn, kept = sampling.Chooser(warpers, True, True)(None, scores)
     torch.manual_seed(seed)
-    assert torch.equal(drawn, torch.multinomial(warper(None, scores).softmax(-1), 1)[:, 0])
-    assert torch.equal(kept, warper(None, scores)) if keeps_scores else kept is None
+    assert torch.equal(drawn, torch.multinomial(warpers(None, scores).softmax(-1), 1)[:, 0])
+    assert torch.equal(kept, warpers(None, scores))
 
 
 def test_a_seed_gives_stocks_sample_from_logits_full_of_ties(checkpoint):

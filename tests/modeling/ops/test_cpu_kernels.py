@@ -62,7 +62,7 @@ def test_kernels_for_a_processor_with_avx2_only(tmp_path):
     selection = "test_kernel_equals_its_plain_op and bfloat16 and (linear or attend)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection]
     result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
-    assert "3 passed" in result.stdout, result.stdout
+    assert "4 passed" in result.stdout, result.stdout
 
 
 @given(st.integers(1, 600), st.integers(1, 5), st.sampled_from([2, 4]), st.integers(0, 99))

@@ -45,7 +45,7 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("case", [c for c in op_cases.CASES if c is not op_cases.attend], ids=lambda c: c.__name__)
+@pytest.mark.parametrize("case", op_cases.CUDA_CASES, ids=lambda c: c.__name__)
 def test_kernel_equals_its_plain_op(case, dtype):
     @settings(max_examples=10)
     @given(st.data())
@@ -115,13 +115,14 @@ def test_graphs_are_bounded_and_dropped_when_the_model_changes(checkpoint, flash
     monkeypatch.setattr(cuda_ops.CudaOps, "spare_bytes", 1200)
     model, ids = ours(checkpoint(ERNIE, **SMALL), torch.float16), tokens(1, 12)
     before = stepwise_logits(model, ids, prompt=5)
-    assert 0 < sum(storage.nbytes for storage in model.model.engine.surveys["model"][2].by_storage) <= 1200
+    assert 0 < sum(storage.nbytes for storage in model.model.engine.surveys["model"][1].by_storage) <= 1200
     weight = model.model.layers[0].mlp.up_proj.weight
     weight.data = -weight.data
     moved = stepwise_logits(model, ids, prompt=9)
-    with model.model.norm.register_forward_hook(lambda *_: None):
+    replays = graphs.replays
+    with model.model.layers[1].register_forward_hook(lambda *_: None):
         plain = stepwise_logits(model, ids, prompt=9)
-        assert not model.model.engine.surveys["model"][2].by_storage
+    assert graphs.replays >= replays + 2 * 3  # the first layer and the final norm, around the hook
     assert (moved - plain).abs().max() < 0.02 < (moved - before)[:, -1].abs().max()
 
 
