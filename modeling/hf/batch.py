@@ -69,10 +69,11 @@ class Batch:
             own = KVCache.adopted(cache, self.windows, held, self.x.dtype, self.plan.spares())
             if own is not None:
                 return self._on_own_cache(own, is_real, mask is not None, document_starts)
-            self.plan.say_once(
-                f"this {type(cache).__name__} is copied from at every step, which is slower. "
-                "Leave the cache to generate(), or start from an empty DynamicCache."
-            )
+            if cached:
+                self.plan.say_once(
+                    f"this {type(cache).__name__} is copied from at every step, which is slower. "
+                    "Leave the cache to generate(), or start from an empty DynamicCache."
+                )
         # transformers also passes objects that only act like one.
         has_layers = isinstance(cache, Cache)
         if has_layers:

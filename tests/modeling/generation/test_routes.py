@@ -72,7 +72,7 @@ def test_each_option_runs_on_our_loop_and_gives_stocks_outputs(checkpoint, passe
         assert options.get("past_key_values", outputs[-1].past_key_values) is outputs[-1].past_key_values
     got, wanted = outputs
     assert_recorded(models[0])
-    assert len(passes) == len(got.logits) - 1 and len(said) == (case == "filled StaticCache")
+    assert len(passes) == len(got.logits) - 1 and not said
     assert list(got) == list(wanted) and torch.equal(got.sequences, wanted.sequences)
     assert_exact(torch.stack(got.logits), torch.stack(wanted.logits))
     mask = torch.cat([BATCH["attention_mask"], torch.ones_like(got.sequences)], 1)
