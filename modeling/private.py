@@ -90,6 +90,7 @@ HARMLESS = {
     "_old_forward": "accelerate's wrappers would count as the user's, which is only slower",
     "_hf_hook": "modules that accelerate has placed would be called, which is only slower",
     "_did_swap_in_out_features": "PEFT would compute a LoRA on stacked experts, only slower",
+    "_cuda_clearCublasWorkspaces": "no CUDA graph would be captured, and the model would say so",
     "_to_copy": "deferred logits would be computed at their first cast",
     "_flash_attention_forward": "it is tried against SDPA at first use, like every kernel",
     "_commit_hash": "only versions of transformers that are already out have it",

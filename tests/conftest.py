@@ -1,6 +1,7 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
 
 # Before transformers is imported: remote code loaded by the tests stays out of the user's cache.
 os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp(prefix="exaone-ernie-modules-"))
@@ -12,16 +13,17 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers does
 
 from doubles import FlashPackage, torch_flash
-from hypothesis import HealthCheck, settings
 from tiny import tiny_config
 
 from exaone_ernie.hub_upload.random_weights import write_random_checkpoint
 from exaone_ernie.hub_upload.stand_in import write_stand_in
 
-settings.register_profile(
-    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
+with suppress(ImportError):  # the gpu tests do without it
+    from hypothesis import HealthCheck, settings
+
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=25, derandomize=True, **quiet)
+    settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 

@@ -64,8 +64,11 @@ class KVCache(DynamicCache):
             return None
         if any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer) for x in cache.layers):
             return None
-        if (store := store_from(cache, windows, is_real, dtype, spares)) is None:
-            return None
+        store = store_from(cache, windows, is_real, dtype, spares)
+        return None if store is None else cls.around(cache, store)
+
+    @classmethod
+    def around(cls, cache: DynamicCache, store: KeyStore) -> "KVCache":
         cache.store = store
         cache.__class__ = cls
         vars(cache)["layers"] = []  # the property hides them, but they would stay in memory

@@ -100,24 +100,47 @@ class Spares:
     def __init__(self, budget: int = 0, device: torch.device | None = None) -> None:
         self.budget, self.device = budget, device
         self.idle: list[Storage] = []
+        self.large: Storage | None = None  # it serves the very next cache, or goes
         # A cache may be collected, and give its storage back, at any moment.
         self.lock = threading.RLock()
 
     def wants(self, storage: Storage) -> bool:
         return 0 < storage.nbytes <= self.budget
 
-    def give(self, storage: Storage) -> None:
+    def give(self, storage: Storage, is_last: bool = False) -> None:
+        """A cache's last storage may exceed the budget on a GPU that has as much again to spare."""
         with self.lock:
             if self.wants(storage):
                 self.idle.append(storage)
+            elif is_last and self.budget and 0 < storage.nbytes <= self._free_bytes():
+                self.large = storage
             while len(self.idle) > self.MOST or sum(s.nbytes for s in self.idle) > self.budget:
                 del self.idle[0]
+
+    def _free_bytes(self) -> int:
+        if self.device is None or self.device.type != "cuda":
+            return 0
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def take(self, rows: int, capacities: dict[Window, int]) -> Storage:
         # A spare's last step may still be running, so only work queued behind it may have it.
         is_cuda = self.device is not None and self.device.type == "cuda"
         stream = torch.cuda.current_stream(self.device).cuda_stream if is_cuda else 0
         with self.lock:
+            large, self.large = self.large, None
+            # A large cache has usually grown, and the next may as well start with that room.
+            is_alike = (
+                large
+                and (large.rows, large.stream) == (rows, stream)
+                and large.capacities.keys() == capacities.keys()
+            )
+            if (
+                large
+                and is_alike
+                and all(n <= large.capacities[w] <= 2 * n for w, n in capacities.items())
+            ):
+                return large
             for storage in self.idle:
                 if (storage.rows, storage.capacities, storage.stream) == (rows, capacities, stream):
                     self.idle.remove(storage)
@@ -126,5 +149,5 @@ class Spares:
 
     def close(self) -> None:
         with self.lock:
-            self.budget = 0
+            self.budget, self.large = 0, None
             self.idle.clear()

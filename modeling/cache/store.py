@@ -80,7 +80,7 @@ class KeyStore:
         self.lock = threading.RLock()  # another thread may be copying the cache
 
     def __del__(self) -> None:
-        self.spares.give(self.storage)
+        self.spares.give(self.storage, is_last=True)
 
     def hold(self, rows: list[Row], width: int) -> None:
         """Start from these rows, whose keys the caller then writes."""
@@ -271,7 +271,7 @@ class KeyStore:
         new = old if stays else self.spares.take(len(rows), capacities)
 
         slots = {}
-        for window, capacity in capacities.items():
+        for window, capacity in new.capacities.items():
             sources, targets = [], []
             for i, ((source, tokens), row) in enumerate(zip(picks, rows)):
                 origin = source * old.capacities.get(window, 0) - self.rows[source].first_held(

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..layers.packed import PackedLinear
 from ..private import renamings_of, set_renamings
 from .source import Location, hub_arguments
 
@@ -63,7 +62,6 @@ class TakesAdapters(PreTrainedModel):
 
         A family may first change the config, or its own modules, so that they agree.
         """
-        refuse_packed_targets(self, config)
         return tensors
 
     def add_adapter(self, adapter_config: AdapterConfig, adapter_name: str | None = None) -> None:
@@ -136,15 +134,6 @@ def targeted_modules(model: nn.Module, config: AdapterConfig) -> list[str]:
     return [name for name, _ in model.named_modules() if is_target(config, name)]
 
 
-def refuse_packed_targets(model: nn.Module, config: AdapterConfig) -> None:
-    for name in targeted_modules(model, config):
-        if isinstance(model.get_submodule(name), PackedLinear):
-            raise ValueError(
-                f"the adapter targets {name}, but packed weights take no adapter; merge, "
-                "then quantise"
-            )
-
-
 def refuse_strays(names: Iterable[str], advice: str = "") -> None:
     if strays := sorted(names):
         raise ValueError(
@@ -160,5 +149,4 @@ def check_loaded_adapter(model: nn.Module, report: KeyReport) -> None:
     """
     strays = [name for name in report.unexpected_keys if ".lora_" in name]
     if strays and hasattr(model, "peft_config"):
-        is_packed = any(isinstance(module, PackedLinear) for module in model.modules())
-        refuse_strays(strays, ". Packed weights take no adapter" if is_packed else ADVICE)
+        refuse_strays(strays, ADVICE)

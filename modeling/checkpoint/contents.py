@@ -11,6 +11,7 @@ from .layout import PREFIX, Layout, Shapes, layer_of, layout_of
 from .packing import Packing, packed_modules
 
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+PACKED_INTEGERS = ("_packed", "_shape", "_zero_point", ".qweight", ".qzeros", ".g_idx")
 
 
 @dataclass
@@ -41,13 +42,12 @@ def check_tensors(
         return Contents()
     for module, packing in packed.items():
         rows, columns = wanted.pop(f"{module}.weight")
-        wanted[f"{module}.weight_packed"] = rows, columns * packing.bits // 32
-        wanted[f"{module}.weight_scale"] = rows, packing.groups
-        wanted[f"{module}.weight_shape"] = (2,)
+        shapes = packing.layout.shapes(rows, columns, packing.bits, packing.groups)
+        wanted |= {f"{module}.{name}": shape for name, shape in shapes.items()}
 
     in_use = [name for name in stored if name in wanted or is_in_a_used_layer(name, config)]
     for name in in_use:
-        is_packing = packed and name.endswith(("weight_packed", "weight_shape"))
+        is_packing = packed and name.endswith(PACKED_INTEGERS)
         if stored[name].dtype not in FLOATS and not is_packing:
             raise ValueError(
                 f"{full_names[name]} in {stored[name].file} is stored as {stored[name].dtype}, "

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
 
 from ...configuration.configuration_common import CheckedConfig, read_json
-from ..layers.packed import PackedLinear
+from ..layers.packed import PackedLinear, RepackedLinear
 from ..private import adapter_found_by_auto_class, leave_out_of_saves, set_renamings
 from .adapters import NOWHERE, fetch_adapter, import_peft
 from .contents import Contents, check_tensors, is_in_a_used_layer
@@ -105,9 +105,14 @@ class Load:
             model.config.quantization_config = self.stored_scheme
         elif self.stored_scheme and not getattr(model.config, "quantization_config", None):
             save_as_expanded(model)
-        for module in model.modules():
+        for name, module in model.named_modules():
             if isinstance(module, PackedLinear):
                 module.requires_grad_(False)
+            if isinstance(module, RepackedLinear):
+                try:
+                    module.repack()
+                except ValueError as error:
+                    raise ValueError(f"{name}.{error}") from None
         if model.can_generate():
             model.generation_config.update(**self.token_ids)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict, cast
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..layers.layouts import PackedLayout
 from ..ops.weights import is_supported_packing
 from .files import FLOATS, Stored
 from .layout import Layout, Shapes
@@ -37,9 +38,16 @@ class Group(TypedDict, total=False):
 
 
 class Scheme(TypedDict, total=False):
-    """A `quantization_config`. All keys but the first are compressed-tensors'."""
+    """A `quantization_config`."""
 
     quant_method: str
+    # AWQ and GPTQ:
+    bits: int
+    group_size: int
+    version: str
+    checkpoint_format: str
+    zero_point: bool
+    # compressed-tensors:
     format: str
     quantization_status: str
     config_groups: dict[str, Group]
@@ -49,6 +57,7 @@ class Scheme(TypedDict, total=False):
 
 
 class Packing(NamedTuple):
+    layout: PackedLayout
     bits: int
     groups: int  # in a row
     scale_dtype: str
@@ -79,23 +88,36 @@ def packed_modules(
     wanted: Shapes,
     stored: dict[str, Stored],
 ) -> dict[str, Packing]:
-    """The packed modules, if our kernels run all of the scheme: symmetric 4- or 8-bit integer
-    weights, nothing else."""
+    """The packed modules, if our kernels run all of the scheme: 4- or 8-bit integer weights."""
     scheme = as_scheme(given)
     matrices = {
         name.removesuffix(".weight"): shape for name, shape in wanted.items() if len(shape) == 2
     }
-    modules = [module for module in matrices if f"{module}.weight_packed" in stored]
-    if not modules or not _is_ours(scheme):
+    vendors = _vendors_layout(scheme)
+    words = "qweight" if vendors else "weight_packed"
+    modules = [module for module in matrices if f"{module}.{words}" in stored]
+    if not modules or not (vendors or _is_ours(scheme)):
         return {}
     packed, optional = {}, layout.optional(stored)
     for module in modules:
         columns = matrices[module][1]
-        packed[module] = packing = _stored_packing(module, columns, stored)
+        if vendors:
+            packing = _vendors_packing(module, vendors, scheme, stored)
+        else:
+            packing = _stored_packing(module, columns, stored, _rounding_of(module, scheme))
+        packed[module] = packing
+        zeros = stored.get(f"{module}.weight_zero_point")
+        has_whole_words = packing.layout == PackedLayout.SYMMETRIC or matrices[module][0] % 8 == 0
+        if not has_whole_words or (zeros and zeros.dtype != "I32"):
+            return {}
         is_linear = _is_linear(module) and f"{module}.weight" not in optional
         is_supported = is_supported_packing(packing.bits, columns // packing.groups, columns)
         if not is_linear or not is_supported or packing.scale_dtype == "F64":
             return {}
+    if vendors:
+        for module, packing in packed.items():
+            _check_group_size(module, matrices[module][1], packing, scheme)
+        return packed
 
     if (status := scheme.get("quantization_status")) != "compressed":
         raise ValueError(
@@ -138,13 +160,44 @@ def _is_simple(group: Group, scheme: Scheme) -> bool:
         and not group.get("output_activations")
         and weights.get("type", "int") == "int"
         and weights.get("num_bits") in (4, 8)
-        and weights.get("symmetric", True)
         and weights.get("strategy") in ("group", "channel")
         and weights.get("actorder") not in ("group", "dynamic", True)
     )
 
 
-def _stored_packing(module: str, columns: int, stored: dict[str, Stored]) -> Packing:
+def _vendors_layout(scheme: Scheme) -> PackedLayout | None:
+    method, bits = method_of(scheme), scheme.get("bits")
+    names = (scheme.get(key) for key in ("checkpoint_format", "version", "format"))
+    name = next((str(getattr(name, "value", name)).lower() for name in names if name), None)
+    if method == "awq" and bits == 4 and name in (None, "gemm") and scheme.get("zero_point", True):
+        return PackedLayout.AWQ
+    if method == "gptq" and bits in (4, 8) and name in (None, "gptq", "gptq_v2"):
+        return PackedLayout(name or "gptq")
+    return None
+
+
+def _vendors_packing(
+    module: str, layout: PackedLayout, scheme: Scheme, stored: dict[str, Stored]
+) -> Packing:
+    words, scales = stored[f"{module}.qweight"], stored.get(f"{module}.scales")
+    if words.dtype != "I32" or not scales or len(scales.shape) != 2 or scales.dtype not in FLOATS:
+        raise ValueError(
+            f"{module}.qweight needs to be int32 and to have a scales matrix beside it"
+        )
+    return Packing(layout, scheme["bits"], scales.shape[0], scales.dtype)
+
+
+def _check_group_size(module: str, columns: int, packing: Packing, scheme: Scheme) -> None:
+    stated, found = scheme.get("group_size", 128), columns // packing.groups
+    if (columns if stated == -1 else min(stated, columns)) != found:
+        raise ValueError(
+            f"{module} is packed with group_size={found}, but quantization_config says {stated}"
+        )
+
+
+def _stored_packing(
+    module: str, columns: int, stored: dict[str, Stored], rounding: Rounding | None
+) -> Packing:
     words, scales = stored[f"{module}.weight_packed"], stored.get(f"{module}.weight_scale")
     if (
         words.dtype != "I32"
@@ -155,7 +208,9 @@ def _stored_packing(module: str, columns: int, stored: dict[str, Stored]) -> Pac
         raise ValueError(
             f"{module}.weight_packed needs to be int32 and to have a weight_scale matrix beside it"
         )
-    return Packing(words.shape[-1] * 32 // columns, scales.shape[1], scales.dtype)
+    is_symmetric = (rounding or {}).get("symmetric", True)
+    layout = PackedLayout.SYMMETRIC if is_symmetric else PackedLayout.ASYMMETRIC
+    return Packing(layout, words.shape[-1] * 32 // columns, scales.shape[1], scales.dtype)
 
 
 def _rounding_of(module: str, scheme: Scheme) -> Rounding | None:

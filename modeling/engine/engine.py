@@ -111,6 +111,7 @@ class Engine:
         self.last: Backend | None = None
         self.lock = threading.RLock()
         self.said: set[str] = set()
+        self.is_quiet = False
         self.passed: set[Hashable] = set()
         self.failures: dict[type[Ops], str] = {}
         self.flash_verdicts: dict[Hashable, str | None] = {}
@@ -167,6 +168,8 @@ class Engine:
             reason = make_ops
             self._step_down(reason)
         self._refuse_if_forced(reason)
+        for _, recordings in self.surveys.values():
+            recordings.spares.large = None  # training will want that memory
         return Plan(stack, kind, is_tokenwise(stack.layers) and is_tokenwise(stack.norm), reason)
 
     def checked(self, make_ops: type[Ops]) -> CheckedOps:
@@ -247,7 +250,7 @@ class Engine:
                     self.experience = None  # but it outlives a change of adapters
                 found = self.surveys[stack.name] = survey, recordings
         survey, recordings = found
-        if survey.obstacle:
+        if survey.obstacle and not self.is_quiet:
             self.say_once(
                 f"{survey.obstacle}, so it is called as usual, and its layer decodes more "
                 f"slowly. {survey.remedy}."

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.plain import Ops
-from ..ops.weights import Matrix, NormWeights, Rotation
+from ..ops.weights import Matrix, NormWeights, OwedNorm, Rotation
 from .checks import CheckedOps, attention_trial
+from .modules import takes_step
 from .step import AttentionKind, AttentionModule, Hidden, PackedStep, Pass, Qkv, Residual
 from .survey import Survey
 
@@ -22,12 +23,14 @@ def token_rows(x: Tensor) -> Tensor:
 class KernelStep(PackedStep):
     # Past its keys, the last layer serves only the tokens in `keep`.
     trims = False
+    may_owe = True
 
     def __init__(
         self, angles: Tensor, kind: AttentionKind, work: Pass, survey: Survey, kernels: CheckedOps
     ) -> None:
         super().__init__(angles, kind, work)
         self.survey, self.kernels = survey, kernels
+        self.owed: list[OwedNorm] = []  # at most one; a list, which every layer's step shares
 
     def takes(self, x: Tensor) -> bool:
         """A module that is not plain may have changed the device, the dtype or the class."""
@@ -42,14 +45,59 @@ class KernelStep(PackedStep):
 
     def run_layer(self, layer: nn.Module, x: Hidden) -> Hidden:
         if not self.survey.is_plain(layer) or not (isinstance(x, Residual) or self.takes(x)):
+            self.settle()
             return super().run_layer(layer, x)
         self.trims = self.keep is not None and self.index == len(self.windows) - 1
         return layer.forward(self.residual(x), self)
 
     def finish(self, norm: nn.Module, x: Hidden) -> Tensor:
+        self.may_owe = False
         if self.keep is not None and isinstance(x, Residual):
             return self.norm(norm, x)[:, : len(self.keep)]  # the last layer has trimmed it
         return super().finish(norm, x)
+
+    def call(self, mlp: nn.Module, x: Tensor) -> Tensor:
+        if not takes_step(mlp):
+            self.settle()
+        return super().call(mlp, x)
+
+    # Norms that the next product computes
+
+    def _owe(
+        self, x: Residual, delta: Tensor | None, norm: NormWeights, is_pre_norm: bool
+    ) -> Tensor | None:
+        """The norm's output, still unwritten. Only in plain layers, where no module can read it."""
+        if not (self.may_owe and self.kernels.ops.folds_norms and len(x.total) == 1):
+            return None
+        new_total, out = (
+            torch.empty_like(x.total),
+            torch.empty_like(x.total, dtype=self.survey.dtype),
+        )
+        self.owed.append(OwedNorm(x.total, delta, new_total, out, norm, is_pre_norm))
+        x.total = new_total
+        return out
+
+    def take_owed(self, x: Tensor) -> OwedNorm | None:
+        """The norm whose output `x` is, if the caller is to compute it."""
+        if self.owed and self.owed[0].out.data_ptr() == x.data_ptr():
+            return self.owed.pop()
+        self.settle()
+        return None
+
+    def settle(self) -> None:
+        if self.owed:
+            self.kernels.ops.settle(self.owed.pop())
+
+    def _normed_products(self, owed: OwedNorm, matrices: list[Matrix], is_gated: bool) -> Tensor:
+        def op(
+            ops: Ops, total: Tensor, delta: Tensor | None, new_total: Tensor, out: Tensor
+        ) -> Tensor:
+            return ops.normed_products(
+                OwedNorm(total, delta, new_total, out, *owed[4:]), matrices, is_gated
+            )
+
+        kind = owed.delta is None, owed.is_pre_norm, is_gated, *(matrix.kind for matrix in matrices)
+        return self.kernels.run("normed_products", kind, owed.out, op, *owed[:4])
 
     # The residual stream
 
@@ -62,11 +110,17 @@ class KernelStep(PackedStep):
         return x.rounded
 
     def norm(self, norm: nn.Module, x: Hidden) -> Tensor:
-        weights = self.view(norm, NormWeights)
+        self.settle()
+        weights, is_in_plain_layer = self.view(norm, NormWeights), isinstance(x, Residual)
         if weights is None or not (isinstance(x, Residual) or self.takes(x)):
             return super().norm(norm, x)
         x = self.residual(x)
         delta, x.pending = x.pending, None
+        if (
+            is_in_plain_layer
+            and (owed := self._owe(x, delta, weights, is_pre_norm=True)) is not None
+        ):
+            return owed.unflatten(0, x.shape)
 
         def op(ops: Ops, total: Tensor, delta: Tensor | None) -> Tensor:
             return ops.add_norm(total, delta, weights)
@@ -90,7 +144,9 @@ class KernelStep(PackedStep):
         def op(ops: Ops, total: Tensor, delta: Tensor) -> Tensor:
             return ops.norm_add(total, delta, weights)
 
-        out = self.kernels.run("norm_add", None, delta, op, x.total, token_rows(delta))
+        out = self._owe(x, token_rows(delta), weights, is_pre_norm=False)
+        if out is None:
+            out = self.kernels.run("norm_add", None, delta, op, x.total, token_rows(delta))
         x.rounded = out.unflatten(0, x.shape)
         return x
 
@@ -108,6 +164,7 @@ class KernelStep(PackedStep):
 
     def _make_ready(self, x: Residual) -> None:
         """For another addend."""
+        self.settle()
         if x.pending is not None:
             self.kernels.ops.torch_op(Tensor.add_, x.total, x.pending)
             x.pending = None
@@ -123,6 +180,7 @@ class KernelStep(PackedStep):
     # Matrices
 
     def linear(self, linear: nn.Module, x: Tensor) -> Tensor:
+        self.settle()
         matrix = self.view(linear, Matrix)
         return self.kernels.linear(x, [matrix]) if matrix and self.takes(x) else linear(x)
 
@@ -130,13 +188,23 @@ class KernelStep(PackedStep):
         matrices = [matrix for linear in linears if (matrix := self.view(linear, Matrix))]
         if len(matrices) < len(linears) or not self.takes(x):
             return super().linears(linears, x)
-        return self.kernels.linear(x, matrices).split_with_sizes([m.rows for m in matrices], -1)
+        owed = self.take_owed(x)
+        out = (
+            self._normed_products(owed, matrices, False)
+            if owed
+            else self.kernels.linear(x, matrices)
+        )
+        return out.view(*x.shape[:-1], -1).split_with_sizes([m.rows for m in matrices], -1)
 
     def gated(self, activation: nn.Module, gate: nn.Module, up: nn.Module, x: Tensor) -> Tensor:
         gate_matrix, up_matrix = self.view(gate, Matrix), self.view(up, Matrix)
         is_silu = type(activation) is nn.SiLU and self.survey.is_plain(activation)
         if not (gate_matrix and up_matrix and is_silu and self.takes(x)):
             return super().gated(activation, gate, up, x)
+        if owed := self.take_owed(x):
+            return self._normed_products(owed, [gate_matrix, up_matrix], True).view(
+                *x.shape[:-1], -1
+            )
 
         def op(ops: Ops, rows: Tensor) -> Tensor:
             return ops.swiglu(rows, gate_matrix, up_matrix)

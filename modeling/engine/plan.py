@@ -134,7 +134,9 @@ class KernelPlan(Plan):
     def _compute(
         self, stretch: Stretch, x: Hidden, step: KernelStep, head: Matrix | None
     ) -> Hidden:
+        # A stretch's last norm has no product after it.
         x = self.stack.run_layers(x, step, stretch.layers)
+        step.settle()
         if not stretch.has_norm:
             return x
         hidden = self.stack.finish(x, step)

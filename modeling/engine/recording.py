@@ -16,6 +16,7 @@ from .checks import CheckedOps, compare
 from .step import Records
 
 MOST_QUERIES, MOST_TOKENS, MOST_RECORDINGS = 16, 256, 20
+MOST_FAILURES = 3
 # A pass over the hidden states and their angles, which fills the records.
 Compute = Callable[[CheckedOps, Tensor, Tensor, Records], Tensor]
 
@@ -69,10 +70,14 @@ class Recordings:
         self.by_storage: WeakKeyDictionary[Storage, dict[Hashable, Shelf]] = WeakKeyDictionary()
         self.rehearsed: set[Hashable] = set()
         self.spares = Spares(make_ops.spare_bytes, device)
-        self.works = True
+        self.failures = 0  # in a row
 
     def __del__(self) -> None:
         self.spares.close()
+
+    @property
+    def works(self) -> bool:
+        return self.failures < MOST_FAILURES
 
     def another(self) -> "Recordings":
         """For the same layers on other ops."""
@@ -126,7 +131,9 @@ class Recordings:
         except torch.OutOfMemoryError:
             return None
         except RuntimeError as error:
-            self.works = False
-            self.say(f"decode steps are not recorded, because recording one failed: {error}")
+            self.failures += 1  # other code can spoil a capture now and then
+            if not self.works:
+                self.say(f"decode steps are not recorded, because recording failed: {error}")
             return None
+        self.failures = 0
         return recording

@@ -104,7 +104,8 @@ class Loop:
     def run(self) -> Generated:
         while True:
             tokens, news = self._next_tokens()
-            is_queued = self.runs_ahead and self._room() >= 0
+            # The first token does not wait for the first pass, which may have to be captured.
+            is_queued = self.runs_ahead and self.pass_count > 0 and self._room() >= 0
             if is_queued:
                 self._run_pass(tokens)
 

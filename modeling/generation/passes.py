@@ -18,6 +18,7 @@ from ..hf.batch import tie_last_states
 from ..hf.decoder import Decoder
 from ..hf.tasks import CausalLM
 from ..layers.attention import angles_at
+from ..ops.spans import sent
 
 ANGLES_AHEAD = 64
 HiddenStates = tuple[Tensor | None, ...]
@@ -50,7 +51,7 @@ class Passes:
             self.unseen = [max(len(row) - n, 0) for row, n in zip(self.store.rows, lengths)]
 
     def keep_rows(self, rows: list[int], device: torch.device) -> None:
-        self.rows, self.index = rows, torch.tensor(rows, device=device)
+        self.rows, self.index = rows, sent(rows, device)
 
     def skip_rows(self, rows: set[int], pad: int) -> None:
         """From here on they hold `pad`, whose keys are computed only if a later call sees them."""

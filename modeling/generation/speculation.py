@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..engine.plan import KernelPlan
 from ..hf.inputs import can_overflow
+from ..ops.spans import sent
 from .controller import Controller
 from .drafters import Drafter, Evidence, Guess, SuffixDrafter
 from .passes import Passes
@@ -69,7 +70,8 @@ class Speculation:
     def check(self, latest: Tensor, drafts: Drafts) -> Tensor:
         """The logits after the `latest` tokens [rows, 1], and after each draft that may be used."""
         passes, controller, start = self.passes, self.controller, time.perf_counter()
-        tokens = torch.cat([latest, latest.new_tensor(drafts).view(-1, len(latest)).T], 1)
+        drafted = sent([token for tokens in drafts for token in tokens], latest.device)
+        tokens = torch.cat([latest, drafted.view(-1, len(latest)).T], 1)
         logits = passes.logits(tokens)
         if controller is not None:
             controller.note_pass(tokens.shape[1], time.perf_counter() - start)

@@ -19,7 +19,8 @@ from ..checkpoint.loading import Load
 from ..checkpoint.memory import DTYPES
 from ..engine.engine import BACKENDS, FLASH, Backend, Engine
 from ..layers.attention import Rope
-from ..layers.packed import PackedLinear
+from ..layers.layouts import PackedLayout
+from ..layers.packed import PackedLinear, RepackedLinear
 from ..private import FLASH_WITHOUT_PACKAGE, check_model_interface
 from .saving import SavesWithCode
 
@@ -94,13 +95,15 @@ class FlashPreTrainedModel(TakesAdapters, SavesWithCode):
             packing = contents.packed.get(PREFIX.sub("", name))
             if packing and isinstance(module, nn.Linear):
                 scale_dtype = DTYPES[packing.scale_dtype]
-                packed = PackedLinear(module, packing.bits, packing.groups, scale_dtype)
+                kind = PackedLinear if packing.layout == PackedLayout.SYMMETRIC else RepackedLinear
+                packed = kind(module, packing.layout, packing.bits, packing.groups, scale_dtype)
                 packed.engine = self.base_model.engine
                 self.set_submodule(name, packed)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
+        if not isinstance(module, PackedLinear):
+            super()._init_weights(module)
         if isinstance(module, Rope):
             init.copy_(module.inv_freq, module.frequencies()[0])
 

@@ -20,7 +20,6 @@ from ..checkpoint.adapters import (
     AdapterConfig,
     Tensors,
     import_peft,
-    refuse_packed_targets,
     targeted_modules,
 )
 from .experts import ExpertList
@@ -194,7 +193,6 @@ def _add_missing_layers(model: PreTrainedModel, adapter: str, tensors: Tensors) 
     extra.target_modules = lacking
     extra.target_parameters = extra.modules_to_save = extra.trainable_token_indices = None
     extra.layers_to_transform = extra.layer_replication = None
-    refuse_packed_targets(model, extra)
     _inject(model, adapter, extra)
 
 

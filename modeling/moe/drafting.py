@@ -14,6 +14,7 @@ from ..engine.step import Pass, Stack
 from ..generation.drafters import Drafter, Evidence, Guess
 from ..generation.passes import Passes
 from ..layers.attention import angles_at
+from ..ops.spans import sent
 
 HEADS_GUESS = Evidence("multi-token head", 0.7)
 # After a pause, the head catches up on at most this many tokens.
@@ -63,7 +64,7 @@ class HeadDrafter(Drafter):
             pieces, torch.cat(following), torch.cat([self.unread[r] for r in self.rows])
         )
         self.unread = {}
-        lasts = torch.tensor([len(piece.columns) for piece in pieces]).cumsum(0) - 1
+        lasts = sent([len(piece.columns) for piece in pieces], states.device).cumsum(0) - 1
         yield Guess(self.choose(states[lasts]), HEADS_GUESS)
 
     def choose(self, states: Tensor) -> list[int]:
@@ -81,7 +82,7 @@ class HeadDrafter(Drafter):
 
     def _run(self, pieces: list[Piece], layers: nn.ModuleList, x: Tensor) -> Tensor:
         decoder = self.decoder
-        positions = torch.tensor([[column for piece in pieces for column in piece.columns]])
+        positions = sent([column for piece in pieces for column in piece.columns], x.device)[None]
         angles = angles_at(decoder.rotary_emb, positions, x.device)
         plan = decoder.engine.plan(Stack("model.mtp", layers, decoder.norm), decoder.config, x)
         return plan.run(x, angles, Pass(OwnContext(self.store, pieces)))

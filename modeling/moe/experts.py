@@ -82,8 +82,8 @@ class ExpertList(nn.ModuleList):
     def obstacle(self) -> str | None:
         if not all(type(expert) is MLP for expert in self):
             return "holds other modules than MLPs"
-        has_bias = any(name.endswith("bias") for name, _ in self.named_parameters())
-        return "has experts with a bias" if has_bias else None
+        is_unusual = any(name.endswith(("bias", "order")) for name, _ in self.named_parameters())
+        return "has experts with a bias or with reordered groups" if is_unusual else None
 
     def _bank(self, like: Tensor) -> ExpertBank | None:
         if self.surveyed is None or not self.surveyed[0].is_of([self], like, self.engine.call):

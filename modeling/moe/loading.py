@@ -42,7 +42,8 @@ class MoeLoad(Load):
         lists_experts = (
             self._quantiser_needs_modules() if is_foreign else any(map(ONE_EXPERT.search, packed))
         )
-        on_demand = self._place_experts(is_foreign)
+        is_repacked = any(packing.layout.is_transposed for packing in packed.values())
+        on_demand = self._place_experts(is_foreign, is_repacked)
         return MoeContents(
             packed, self._has_multi_token_head(), lists_experts or on_demand, on_demand
         )
@@ -93,7 +94,7 @@ class MoeLoad(Load):
             )
         return True
 
-    def _place_experts(self, is_foreign: bool) -> bool:
+    def _place_experts(self, is_foreign: bool, is_repacked: bool) -> bool:
         """Whether the experts stay in the checkpoint's files.
 
         By default they do if memory is short.
@@ -106,6 +107,8 @@ class MoeLoad(Load):
         obstacle = why_not_on_demand(self.tensors, self.config.dtype, arguments)
         if is_foreign:
             obstacle = "this quantisation scheme is left to transformers"
+        elif is_repacked:
+            obstacle = "AWQ and GPTQ weights must be repacked in memory"
 
         if device_map == EXPERTS_ON_CPU:
             if asked is False:

@@ -99,7 +99,7 @@ class MoePreTrainedModel(FlashPreTrainedModel):
         experts.engine = self.base_model.engine
         return experts
 
-    def _unstack_experts(self) -> None:
+    def unstack_experts(self) -> None:
         """The new modules' weights are views of the stacks, so nothing is copied."""
         for _, mlp in list(sparse_mlps(self)):
             stacks = dict(mlp.experts.named_parameters("experts"))
@@ -123,7 +123,7 @@ class MoePreTrainedModel(FlashPreTrainedModel):
                     "are stacked, and adapted, sharded, "
                     "quantised or offloaded; load it with PeftModel.from_pretrained"
                 )
-            self._unstack_experts()
+            self.unstack_experts()
         if has_expert_modules(self) and not is_for_modules:
             aim_at_modules(self, config)
             tensors = split_pairs(self, tensors)

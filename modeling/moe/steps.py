@@ -24,27 +24,24 @@ def expert_ops(ops: Ops) -> ExpertOps:
 
 def route(step: Step, gate: nn.Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The logits, and each token's weights and experts."""
-    if not (
-        isinstance(step, KernelStep)
-        and step.takes(x)
-        and (router := step.view(gate, RouterWeights))
-    ):
+    if not isinstance(step, KernelStep):
         return gate(x)
-    x = x.contiguous()
+    if not (step.takes(x) and (router := step.view(gate, RouterWeights))):
+        step.settle()
+        return gate(x)
+    owed, x = step.take_owed(x), x.contiguous()
 
     def trial(ops: Ops) -> list[Tensor]:
         # Distinct steps in the bias rule out the near-ties that two right answers could break
         # differently.
         bias = torch.arange(len(router.bias), dtype=torch.float32, device=x.device).roll(1) * 2
-        logits, weights, chosen = expert_ops(ops).route(x, router._replace(bias=bias))
-        return [
-            logits,
-            weights,
-            torch.zeros_like(logits).scatter_(1, chosen.clamp(0, len(bias) - 1), 1.0),
-        ]
+        logits, weights, chosen = expert_ops(ops).route(x, router._replace(bias=bias), owed)
+        is_chosen = torch.zeros_like(logits).scatter_(1, chosen.clamp(0, len(bias) - 1), 1.0)
+        return [logits, weights, is_chosen, *([x.clone(), owed.new_total.clone()] if owed else ())]
 
-    kind = router.weight.shape, router.top_k, len(router.adapters), step.kernels.size_class(len(x))
-    return expert_ops(step.kernels.tried("route", kind, x, trial)).route(x, router)
+    sizes = router.weight.shape, router.top_k, len(router.adapters), step.kernels.size_class(len(x))
+    ops = step.kernels.tried("route", (*sizes, owed is None), x, trial)
+    return expert_ops(ops).route(x, router, owed)
 
 
 def mix(

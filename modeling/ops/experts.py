@@ -11,7 +11,7 @@ from torch import Tensor
 from .plain import Ops, widened
 from .ranks import Ranks
 from .shapes import check_rows, expect
-from .weights import LowRank, Matrix
+from .weights import LowRank, Matrix, OwedNorm
 
 
 class RouterWeights(NamedTuple):
@@ -132,9 +132,13 @@ class ExpertOps:
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
 
-    def route(self, x: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor, Tensor]:
+    def route(
+        self, x: Tensor, router: RouterWeights, owed: OwedNorm | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The float32 logits; and each token's float32 weights and its experts, both [tokens,
-        top_k]."""
+        top_k]. With `owed`, `x` is its output."""
+        if owed:
+            self.ops.settle(owed)
         logits = F.linear(x.float(), router.merged())
         return logits, *chosen_experts(logits, router.bias.add, router.top_k, router.norm_min)
 

@@ -45,6 +45,12 @@ def flash_attention(
     # A single query's span is already cut to its window, and only an unwindowed call splits the
     # keys over the GPU.
     bounds = (spans.window - 1, 0) if spans.window and max_queries > 1 else (-1, -1)
+    if package is None and spans.has_few_queries:  # as when drafts are checked
+        return torch.ops.aten._flash_attention_forward(
+            q, keys, values, tables.single_offsets, tables.single_starts, 1, spans.capacity,
+            dropout, False, False,
+            scale=scale, window_size_left=-1, window_size_right=-1, seqused_k=tables.single_lengths,
+        )[0]  # fmt: skip
     if package is None:
         return torch.ops.aten._flash_attention_forward(
             q, keys, values, tables.query_offsets, tables.starts, max_queries,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .sdpa import sdpa_attention
 from .spans import Spans
-from .weights import Destination, Matrix, NormWeights, Pairing, Rotation
+from .weights import Destination, Matrix, NormWeights, OwedNorm, Pairing, Rotation
 
 # A capture claims the device's random generator, so another thread's sampling has to wait for it.
 CAPTURE_LOCK = threading.Lock()
@@ -49,6 +49,7 @@ class Ops:
     spare_bytes = 0
     prefill_chunk = 2048
     is_asynchronous = False
+    folds_norms = False  # of a single token, into the product after them
     # Above each of these numbers of tokens, an op may take other kernels.
     size_steps: tuple[int, ...] = (1,)
 
@@ -76,15 +77,35 @@ class Ops:
         residual += normalized(delta, norm.eps) * norm.weight
         return residual.to(delta.dtype, copy=True)
 
+    def settle(self, owed: OwedNorm) -> None:
+        total, delta, new_total, out, norm, is_pre_norm = owed
+        new_total.copy_(total)
+        if is_pre_norm or delta is None:
+            out.copy_(self.add_norm(new_total, delta, norm))
+        else:
+            out.copy_(self.norm_add(new_total, delta, norm))
+
+    def normed_products(self, owed: OwedNorm, matrices: Sequence[Matrix], is_gated: bool) -> Tensor:
+        """`settle`, and then `swiglu` or `linear` of its result."""
+        self.settle(owed)
+        return self.swiglu(owed.out, *matrices) if is_gated else self.linear(owed.out, matrices)
+
     def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         """The products with several matrices, side by side, with their biases and adapters."""
-        if all(matrix.bias is None for matrix in matrices):
+        if any(matrix.order is not None for matrix in matrices):
+            out = self.torch_op(torch.cat, [self._reordered_product(x, m) for m in matrices], -1)
+        elif all(matrix.bias is None for matrix in matrices):
             out = self.products(x, matrices)
         else:  # torch adds a bias before it rounds, and no published model has one
             out = self.torch_op(Ops().products, x, matrices)
         if any(matrix.adapters for matrix in matrices):
             self.add_adapters(x, matrices, out)
         return out
+
+    def _reordered_product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.order is not None:
+            x = self.torch_op(torch.index_select, x, 1, matrix.order)
+        return self.linear(x, [matrix._replace(order=None, adapters=())])
 
     def products(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         products = [

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+FEW_QUERIES = 16
+
 
 class Tables(NamedTuple):
     """Spans as int32 tensors, all views of `whole` so that one copy updates a recorded step."""
@@ -18,6 +20,10 @@ class Tables(NamedTuple):
     row_starts: Tensor
     row_ends: Tensor
     slots: Tensor  # [tokens], where each query's own key goes
+    # With a few queries in a piece, the first three again as if each were a piece of its own.
+    single_offsets: Tensor
+    single_starts: Tensor
+    single_lengths: Tensor
 
 
 class Spans:
@@ -90,7 +96,24 @@ class Spans:
                 for end, queries in zip(ends, self.queries)
                 for slot in range(end - queries, end)
             ],
+            *self._singles(ends),
         ]
+
+    @property
+    def has_few_queries(self) -> bool:
+        return bool(self.capacity) and 1 < max(self.queries) <= FEW_QUERIES
+
+    def _singles(self, ends: list[int]) -> list[list[int]]:
+        if not self.has_few_queries:
+            return [[], [], []]
+        pieces = zip(self.starts, ends, self.queries)
+        bounds = [
+            (max(start, end - (self.window or end)), end)
+            for start, last, queries in pieces
+            for end in range(last - queries + 1, last + 1)
+        ]
+        starts, lengths = [start for start, _ in bounds], [end - start for start, end in bounds]
+        return [list(range(len(bounds) + 1)), [*starts, self.end], lengths]
 
     def on(self, device: torch.device) -> Tables:
         if device not in self.placed:
@@ -134,11 +157,16 @@ class PagedSpans(Spans):
         starts = [n for pages in self.pages for n in pages + [0] * (self.most_pages - len(pages))]
         pasts = [length - queries for length, queries in zip(self.lengths, self.queries)]
         slots = [slot for piece, past in enumerate(pasts) for slot in self.slots(piece, past)]
-        return [[0, *accumulate(self.queries)], starts, self.lengths, [], [], [], slots]
+        return [[0, *accumulate(self.queries)], starts, self.lengths, [], [], [], slots, [], [], []]
 
     def gather(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Spans]:
         slots = [slot for piece in range(len(self.pages)) for slot in self.slots(piece, 0)]
         return keys[slots], values[slots], Spans(self.queries, self.lengths)
+
+
+def sent(numbers: list[int], device: torch.device) -> Tensor:
+    """As int64 on `device`, without making the host wait."""
+    return staged([numbers], device).to(device, non_blocking=device.type == "cuda").long()
 
 
 def staged(columns: list[list[int]], device: torch.device) -> Tensor:

@@ -22,6 +22,7 @@ class Matrix(NamedTuple):
 
     Packed `data` is int32. Each word holds `32 / bits` consecutive columns, lowest bits first,
     offset by `2 ** (bits - 1)`. Each `group` of columns in a row shares one of `scales`.
+    With `has_zeros`, each row of `scales` goes on with its groups' own offsets.
     """
 
     data: Tensor
@@ -29,6 +30,8 @@ class Matrix(NamedTuple):
     bits: int = 0
     bias: Tensor | None = None  # only in floating point
     adapters: tuple[LowRank, ...] = ()
+    has_zeros: bool = False
+    order: Tensor | None = None  # the input that each column takes, unless that is its own
 
     @property
     def rows(self) -> int:
@@ -40,7 +43,15 @@ class Matrix(NamedTuple):
 
     @property
     def group(self) -> int:
-        return 0 if self.scales is None else self.columns // self.scales.shape[1]
+        return self.columns // self.groups if self.groups else 0
+
+    @property
+    def groups(self) -> int:
+        return 0 if self.scales is None else self.scales.shape[1] // (1 + self.has_zeros)
+
+    @property
+    def is_bare(self) -> bool:
+        return self.bias is None and self.order is None and not self.adapters
 
     @property
     def format(self) -> tuple[object, ...]:
@@ -50,18 +61,30 @@ class Matrix(NamedTuple):
             self.columns,
             self.bits,
             self.group,
+            self.has_zeros,
             None if self.scales is None else self.scales.dtype,
         )
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Matrices of one kind take the same kernels."""
-        return *self.format, self.bias is None, *(adapter.up.dtype for adapter in self.adapters)
+        return (
+            *self.format,
+            self.bias is None,
+            self.order is None,
+            *(adapter.up.dtype for adapter in self.adapters),
+        )
 
     @property
     def identity(self) -> tuple[object, ...]:
         """All that a recorded product with it takes for granted."""
-        tensors = self.data, self.scales, self.bias, *(t for a in self.adapters for t in a[:2])
+        tensors = (
+            self.data,
+            self.scales,
+            self.bias,
+            self.order,
+            *(t for a in self.adapters for t in a[:2]),
+        )
         places = ((t.data_ptr(), t.shape) for t in tensors if t is not None)
         return *self.kind, *places, *(adapter.scale for adapter in self.adapters)
 
@@ -79,20 +102,30 @@ class Matrix(NamedTuple):
         step = max(TILE_ELEMENTS // self.columns, 16)
         blocks = [slice(top, top + step) for top in range(0, self.rows, step)]
         return [
-            Matrix(self.data[b], _part(self.scales, b), self.bits, _part(self.bias, b))
+            Matrix(
+                self.data[b],
+                _part(self.scales, b),
+                self.bits,
+                _part(self.bias, b),
+                (),
+                self.has_zeros,
+            )
             for b in blocks
         ]
+
+    def zeros(self) -> Tensor:
+        """The level that stands for zero in each group."""
+        assert self.scales is not None
+        if self.has_zeros:
+            return self.scales[:, self.groups :].to(torch.uint8)
+        return torch.full_like(self.scales, 1 << self.bits - 1, dtype=torch.uint8)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
             return self.data.to(dtype)
-        shifts = torch.arange(0, 32, self.bits, dtype=torch.int32, device=self.data.device)
-        levels = (self.data[..., None] >> shifts & (1 << self.bits) - 1) - (1 << self.bits - 1)
-        return (
-            (levels.view(self.rows, -1, self.group) * self.scales[..., None].float())
-            .flatten(1)
-            .to(dtype)
-        )
+        levels = unpack_levels(self.data, self.bits).view(self.rows, -1, self.group).float()
+        levels -= self.zeros()[..., None]
+        return levels.mul_(self.scales[:, : self.groups, None]).flatten(1).to(dtype)
 
     def check(self, x: Tensor) -> None:
         """Kernels index raw memory, so a matrix that does not fit `x` must stop here."""
@@ -107,7 +140,7 @@ class Matrix(NamedTuple):
             fits = (
                 fits
                 and self.data.dtype == torch.int32
-                and self.group * self.scales.shape[1] == self.columns
+                and self.group * self.scales.shape[1] == self.columns * (1 + self.has_zeros)
             )
             fits = fits and is_supported_packing(self.bits, self.group, self.columns)
         for down, up, _ in self.adapters:
@@ -119,6 +152,17 @@ class Matrix(NamedTuple):
                 f"and strides {self.data.stride()} on "
                 f"{self.data.device} does not fit an input of shape {tuple(x.shape)} on {x.device}"
             )
+
+
+def unpack_levels(words: Tensor, bits: int) -> Tensor:
+    """[rows, words] as [rows, levels] of uint8, lowest bits first."""
+    levels = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    return levels if bits == 8 else torch.stack([levels & 15, levels >> 4], -1).flatten(1)
+
+
+def pack_levels(levels: Tensor, bits: int) -> Tensor:
+    levels = levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4
+    return levels.flatten().contiguous().view(torch.int32).view(len(levels), -1)
 
 
 def _part(tensor: Tensor | None, rows: slice) -> Tensor | None:
@@ -135,6 +179,17 @@ def is_supported_packing(bits: int, group: int, columns: int) -> bool:
 class NormWeights(NamedTuple):
     weight: Tensor
     eps: float
+
+
+class OwedNorm(NamedTuple):
+    """An `add_norm` or `norm_add` that the next product is to compute on its way."""
+
+    total: Tensor
+    delta: Tensor | None
+    new_total: Tensor  # not in place, because each of a launch's programs reads `total`
+    out: Tensor
+    norm: NormWeights
+    is_pre_norm: bool
 
 
 class Pairing(StrEnum):

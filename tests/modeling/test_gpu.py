@@ -1,20 +1,19 @@
 """The real CUDA path. Nothing here runs without an NVIDIA GPU."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import op_cases
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
 from tiny import FAMILIES, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 from exaone_ernie.modeling.ops import flash as attention_flash
 
 pytestmark = pytest.mark.gpu
-ON_GPU = {"device_map": "cuda"}
 
 
 def batch():
@@ -33,30 +32,21 @@ def real_flash(request, monkeypatch):
 def test_kernel_equals_its_plain_op(case):
     from exaone_ernie.modeling.ops.cuda.ops import CudaOps
 
-    @settings(max_examples=4)  # each new size is a compilation
-    @given(st.data())
-    def check(data):
-        case(op_cases.Trial(CudaOps(), torch.bfloat16, data.draw, "cuda"))
-
-    check()
+    op_cases.run(case, CudaOps(), torch.bfloat16, examples=4, device="cuda")
 
 
 def test_flash_equals_the_definition(real_flash):
     class Flash:
         attend = staticmethod(attention_flash.flash_attention)
 
-    @given(st.data())
-    def check(data):
-        op_cases.attend(op_cases.Trial(Flash, torch.bfloat16, data.draw, "cuda"), sizes=(64, 128))
-
-    check()
+    op_cases.run(partial(op_cases.attend, sizes=(64, 128)), Flash, torch.bfloat16, device="cuda")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_graphs_err_no_more_than_stock(checkpoint, real_flash, small_buckets, no_grad, name):
     folder, ids = checkpoint(name), tokens(2, 48).cuda()
-    model = with_fixed_experts(ours(folder, torch.bfloat16, backend="triton", **ON_GPU))
-    stocks = stepwise_logits(with_fixed_experts(stock(folder, torch.bfloat16, **ON_GPU)), ids)
+    model = with_fixed_experts(ours(folder, torch.bfloat16, backend="triton").cuda())
+    stocks = stepwise_logits(with_fixed_experts(stock(folder, torch.bfloat16).cuda()), ids)
     truth = with_fixed_experts(stock(folder))(ids.cpu()).logits
     for _ in range(2):
         assert_as_precise(stepwise_logits(model, ids), stocks, truth)
@@ -66,7 +56,7 @@ def test_graphs_err_no_more_than_stock(checkpoint, real_flash, small_buckets, no
 
 @pytest.mark.parametrize("name", [HYBRID, MOE])
 def test_float32_equals_stock(checkpoint, no_grad, name):
-    model, peer = ours(checkpoint(name), backend="triton", **ON_GPU), stock(checkpoint(name), **ON_GPU)
+    model, peer = ours(checkpoint(name), backend="triton").cuda(), stock(checkpoint(name)).cuda()
     assert_exact(stepwise_logits(model, tokens(1, 40).cuda()), peer(tokens(1, 40).cuda()).logits)
     for options in ({"eos_token_id": list(range(3, 40))}, {"do_sample": True, "top_p": 0.9}):
         answers = [(torch.manual_seed(0), greedy(m, **batch(), **options))[1] for m in (model, peer)]
@@ -83,14 +73,14 @@ def test_the_decode_step_never_waits_for_the_device(checkpoint, no_grad, monkeyp
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    model = ours(checkpoint(MOE), torch.bfloat16, backend="triton", **ON_GPU)
+    model = ours(checkpoint(MOE), torch.bfloat16, backend="triton").cuda()
     first = greedy(model, **batch())
     monkeypatch.setattr(Passes, "logits", strict)
     assert torch.equal(greedy(model, **batch()), first)
 
 
 def test_two_threads_sample_on_one_model(checkpoint):
-    model = ours(checkpoint(HYBRID), torch.bfloat16, backend="triton", **ON_GPU)
+    model = ours(checkpoint(HYBRID), torch.bfloat16, backend="triton").cuda()
     with ThreadPoolExecutor(2) as pool:
         answers = list(pool.map(lambda _: greedy(model, **batch(), do_sample=True, top_k=1), range(4)))
     assert all(torch.equal(answer[:, :33], answers[0][:, :33]) for answer in answers)
@@ -99,7 +89,7 @@ def test_two_threads_sample_on_one_model(checkpoint):
 @pytest.mark.parametrize("name", [HYBRID, MOE])
 def test_gradients_through_flash(checkpoint, real_flash, name):
     def flat(load, dtype):
-        model, ids = load(checkpoint(name), dtype, **ON_GPU).train(), tokens(4, 64).cuda()
+        model, ids = load(checkpoint(name), dtype).cuda().train(), tokens(4, 64).cuda()
         model(ids, labels=ids).loss.backward()
         return [weight.grad.float() for weight in model.parameters() if weight.grad is not None]
 
@@ -114,15 +104,17 @@ def test_gradients_through_flash(checkpoint, real_flash, name):
 
 
 def test_a_model_split_between_gpu_and_cpu_calls_its_offloaded_modules(checkpoint, no_grad):
+    pytest.importorskip("accelerate")
     places = {"model.embed_tokens": 0, "lm_head": 0, "model.norm": 0, "model.rotary_emb": 0}
     model = ours(checkpoint(MOE), device_map=places | {f"model.layers.{i}": "cpu" if i % 2 else 0 for i in range(4)})
-    assert torch.equal(greedy(model, **batch()), greedy(stock(checkpoint(MOE), **ON_GPU), **batch()))
+    assert torch.equal(greedy(model, **batch()), greedy(stock(checkpoint(MOE)).cuda(), **batch()))
     assert model.last_backend.kernels == "triton" and "model.layers.1" in model.last_backend.reason
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_of_two_gpus_replays_its_own_layers(checkpoint, small_buckets, no_grad, name):
+    pytest.importorskip("accelerate")
     places = {"model.embed_tokens": 0, "lm_head": 0, "model.norm": 1, "model.rotary_emb": 0}
     places |= {f"model.layers.{i}": i // 2 for i in range(4)}
     split, whole = (ours(checkpoint(name), torch.bfloat16, device_map=where) for where in (places, "cuda"))
@@ -137,13 +129,48 @@ def test_each_of_two_gpus_replays_its_own_layers(checkpoint, small_buckets, no_g
 
 
 def test_a_lora_runs_inside_the_graph(checkpoint, no_grad):
-    from peft import LoraConfig, get_peft_model
-
+    peft = pytest.importorskip("peft")
     stacks, ids = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], tokens(2, 30).cuda()
-    config = LoraConfig(r=3, target_modules=["q_proj"], target_parameters=stacks, init_lora_weights=False)
-    model = get_peft_model(with_fixed_experts(ours(checkpoint(MOE), torch.bfloat16)), config).eval()
+    config = peft.LoraConfig(r=3, target_modules=["q_proj"], target_parameters=stacks, init_lora_weights=False)
+    model = peft.get_peft_model(with_fixed_experts(ours(checkpoint(MOE), torch.bfloat16)), config).eval()
     truth = copy.deepcopy(model).float()(ids.cpu()).logits
     got, recordings = stepwise_logits(model.cuda(), ids), model.get_decoder().engine.surveys["model"][1]
     assert model.last_backend == ("triton", "flash", None) and recordings.works and recordings.rehearsed
     model.set_backend("torch")
     assert_as_precise(got, stepwise_logits(model, ids), truth)
+
+
+def test_graphs_outlive_each_other(checkpoint, no_grad):
+    """From torch 2.13 on, a dying graph frees its stream's cuBLAS workspace. The head uses cuBLAS above 32 rows."""
+    model, ids = ours(checkpoint(HYBRID), torch.bfloat16, backend="triton").cuda(), tokens(40, 5).cuda()
+    first = greedy(model, ids, 4)
+    other = ours(checkpoint(HYBRID), torch.bfloat16, backend="triton").cuda()
+    greedy(other, ids, 4)
+    del other
+    gc.collect()
+    torch.cuda.empty_cache()
+    filler = torch.ones(1 << 24, device="cuda")
+    assert torch.equal(greedy(model, ids, 4), first) and bool((filler == 1).all())
+
+
+def test_a_drafted_round_waits_only_for_its_draft(checkpoint, no_grad, monkeypatch):
+    from exaone_ernie.modeling.generation.speculation import Speculation
+    from exaone_ernie.modeling.moe.drafting import HeadDrafter
+
+    def in_mode(mode, method):
+        def call(*args):
+            before = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                return method(*args)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+
+        return call
+
+    model, ids = ours(checkpoint(MOE), torch.bfloat16, backend="triton").cuda(), tokens(1, 1).cuda()
+    first = greedy(model, ids, use_mtp=True)
+    for name in ("draft", "check"):
+        monkeypatch.setattr(Speculation, name, in_mode("error", getattr(Speculation, name)))
+    monkeypatch.setattr(HeadDrafter, "choose", in_mode("default", HeadDrafter.choose))
+    assert torch.equal(greedy(model, ids, use_mtp=True), first)

@@ -18,7 +18,7 @@ from exaone_ernie.hub_upload.random_weights import SHAPES, published_config
 from exaone_ernie.modeling.ops.cuda import experts as cuda_experts
 from exaone_ernie.modeling.ops.cuda import ops as cuda_ops
 from exaone_ernie.modeling.ops.experts import ExpertBank, ExpertWeights, RouterWeights
-from exaone_ernie.modeling.ops.weights import Destination, LowRank, Matrix, NormWeights, Rotation
+from exaone_ernie.modeling.ops.weights import Destination, LowRank, Matrix, NormWeights, OwedNorm, Rotation
 
 ARCHITECTURE = int(sys.argv[1])
 EXHAUSTIVE = "--all" in sys.argv
@@ -54,11 +54,10 @@ def exercise(config, dtype, bits, token_counts):
     def matrix(rows, columns):
         if not bits:
             return Matrix(empty(rows, columns))
-        return Matrix(
-            empty(rows, columns * bits // 32, dtype=torch.int32),
-            empty(rows, columns // (32 if bits == 4 else 128)),
-            bits,
-        )
+        words = empty(rows, columns * bits // 32, dtype=torch.int32)
+        if dtype == torch.float16:  # as AWQ's
+            return Matrix(words, empty(rows, 2 * columns // 128), bits, has_zeros=True)
+        return Matrix(words, empty(rows, columns // (32 if bits == 4 else 128)), bits)
 
     def mlp(inner):
         return ExpertWeights(matrix(inner, width), matrix(inner, width), matrix(width, inner))
@@ -74,6 +73,10 @@ def exercise(config, dtype, bits, token_counts):
         ops.add_norm(residual, None, norm)
         (ops.norm_add if is_exaone else ops.add_norm)(residual, x, norm)
         qkv = ops.linear(x, [matrix(heads * size, width) for heads in (q, kv, kv)])
+        owed = OwedNorm(residual, x, residual, x, norm, not is_exaone) if count == 1 else None
+        if owed:
+            ops.normed_products(owed, [matrix(heads * size, width) for heads in (q, kv, kv)], False)
+            ops.normed_products(owed, mlp(config.intermediate_size)[:2], True)
         cache, slots = empty(512, kv, size), empty(count, dtype=torch.int32)
         for rope in ("halves", None) if is_exaone else ("adjacent",):
             norms = (NormWeights(empty(size), 1e-5),) * 2 if is_exaone else None
@@ -87,7 +90,9 @@ def exercise(config, dtype, bits, token_counts):
             ops.linear(ops.swiglu(x, gate, up), [down])
         if experts := getattr(config, "moe_num_experts", 0):
             router = empty(experts, width, dtype=torch.float32), empty(experts, dtype=torch.float32)
-            _, weights, chosen = cuda_experts.CudaExpertOps(ops).route(x, RouterWeights(*router, config.moe_k, 1e-12))
+            _, weights, chosen = cuda_experts.CudaExpertOps(ops).route(
+                x, RouterWeights(*router, config.moe_k, 1e-12), owed
+            )
             bank = ExpertBank([mlp(config.moe_intermediate_size)] * experts)
             cuda_experts.CudaExpertOps(ops).mix(x, chosen, weights, bank, x if shared else None)
             if count == 1 and not bits:
@@ -102,6 +107,6 @@ for name in SHAPES:
     config = parse_config(published_config(name))
     exercise(config, torch.bfloat16, 0, (1, 8, 32, 512, 4096))
     if EXHAUSTIVE or name == "ERNIE-4.5-21B-A3B-PT":
-        for dtype, bits in ((torch.bfloat16, 4), (torch.bfloat16, 8), (torch.float16, 0), (torch.float32, 0)):
+        for dtype, bits in ((torch.bfloat16, 4), (torch.bfloat16, 8), (torch.float16, 4), (torch.float32, 0)):
             exercise(config, dtype, bits, (1, 8, 32, 512, 4096) if EXHAUSTIVE else (1, 32, 4096))
 print(json.dumps(list(reports.values())))

@@ -6,11 +6,11 @@ The jobs are those of `matmul`, but begin with a span of `Ranks` in place of two
 from numba import float32
 
 from ..ranks import DOWN, RANK, UP, UP_STRIDE
-from .launch import Kernel, Pointer
+from .launch import Kernel, Pointer, helper
 from .matmul import COLUMN, COUNT, FIRST, HEIGHT, JOB
 from .simd import at, load, pointer_to, scratch, store
 
-UP_ROWS, UP_RANKS = 64, 256
+UP_ROWS, UP_RANKS, FAR_STRIDE = 64, 64, 128
 UP_TILE = UP_ROWS * UP_RANKS
 
 
@@ -30,22 +30,38 @@ def project_down(begin: int, end: int, arguments: Pointer) -> None:
                 inner[token * width + rank % width] = total * scales[rank]
 
 
+@helper
+def _gather(table: Pointer, like: Pointer, ranks: int, top: int, rows: int, tile: Pointer) -> None:
+    """These rows of each rank's column of `up`, side by side."""
+    if table[UP_STRIDE] > FAR_STRIDE:  # in a stack, whose rows are best read one after the other
+        for i in range(rows):
+            for k in range(ranks):
+                column = pointer_to(like, table[k * RANK + UP])
+                tile[k * UP_ROWS + i] = load(column, (top + i) * table[k * RANK + UP_STRIDE])
+        return
+    for k in range(ranks):
+        column, stride = pointer_to(like, table[k * RANK + UP]), table[k * RANK + UP_STRIDE]
+        for i in range(rows):
+            tile[k * UP_ROWS + i] = load(column, (top + i) * stride)
+
+
 @Kernel
 def project_up(begin: int, end: int, arguments: Pointer) -> None:
+    """The experts of a stack share their cache lines, so all jobs take a block of rows in turn."""
     workers, jobs, job_count, table, like, inner, width, out, out_stride = arguments[0]
-    tile, sums = scratch(UP_TILE), scratch(UP_ROWS)
+    tile, sums, tallest = scratch(UP_TILE), scratch(UP_ROWS), 0
+    for i in range(UP_TILE):
+        tile[i] = 0
     for index in range(job_count[0]):
-        job = at(jobs, index * JOB)
-        bottom = job[HEIGHT] * end // workers
-        for top in range(job[HEIGHT] * begin // workers, bottom, UP_ROWS):
-            rows = min(UP_ROWS, bottom - top)
-            for first in range(job[0], job[0] + job[1], UP_RANKS):
+        tallest = max(tallest, jobs[index * JOB + HEIGHT])
+    for done in range(0, tallest * (end - begin) // workers + 1, UP_ROWS):
+        for index in range(job_count[0]):
+            job = at(jobs, index * JOB)
+            top = job[HEIGHT] * begin // workers + done
+            rows = min(UP_ROWS, job[HEIGHT] * end // workers - top)
+            for first in range(job[0], job[0] + job[1] * (rows > 0), UP_RANKS):
                 ranks, offset = min(UP_RANKS, job[0] + job[1] - first), first % width
-                for k in range(ranks):
-                    rank = at(table, (first + k) * RANK)
-                    column, stride = pointer_to(like, rank[UP]), rank[UP_STRIDE]
-                    for i in range(UP_ROWS):
-                        tile[k * UP_ROWS + i] = load(column, (top + min(i, rows - 1)) * stride)
+                _gather(at(table, first * RANK), like, ranks, top, rows, tile)
                 for token in range(job[FIRST], job[FIRST] + job[COUNT]):
                     for i in range(UP_ROWS):
                         sums[i] = 0

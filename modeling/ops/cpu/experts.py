@@ -5,7 +5,7 @@ from numba import float32, int64
 from torch import Tensor
 
 from ..experts import ExpertBank, ExpertOps, RouterWeights, chosen_experts
-from ..weights import Matrix
+from ..weights import Matrix, OwedNorm
 from .launch import Kernel, Pointer
 from .matmul import COLUMN, COUNT, DATA, FIRST, HEIGHT, JOB, SCALES
 from .ops import CpuOps
@@ -18,7 +18,11 @@ Jobs = tuple[Tensor, Tensor]  # and their number
 class CpuExpertOps(ExpertOps):
     ops: CpuOps
 
-    def route(self, x: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor, Tensor]:
+    def route(
+        self, x: Tensor, router: RouterWeights, owed: OwedNorm | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if owed:
+            self.ops.settle(owed)
         router.check(x)
         matrix = Matrix(router.weight, adapters=router.adapters)
         logits = self.ops.products(x, [matrix], torch.float32)

@@ -2,11 +2,9 @@
 
 from typing import TypeAlias
 
-from numba import float32, int32
-
 from .launch import Kernel, Pointer, helper
-from .simd import LANES, at, load, next_ticket, pointer_to, scratch, store
-from .tiles import MATMUL_TOKENS, ROWS, dot_tile, packed_tile
+from .simd import LANES, at, next_ticket, pointer_to, scratch, store
+from .tiles import MATMUL_TOKENS, ROWS, dot_tile
 
 # A job is one matrix and its tokens. `FIRST` is the first of them, `COLUMN` where the product
 # starts in a row of `out`.
@@ -37,7 +35,7 @@ def locate(jobs: Pointer, ticket: int, step: int) -> tuple[Pointer, int, int]:
 
 
 @helper
-def _spread(block: Pointer, stride: int, i: int, apart: int, height: int) -> Rows:
+def spread_rows(block: Pointer, stride: int, i: int, apart: int, height: int) -> Rows:
     """Four rows that lie far apart. Memory serves four long streams faster than one."""
     last = height - 1
     return (
@@ -49,7 +47,9 @@ def _spread(block: Pointer, stride: int, i: int, apart: int, height: int) -> Row
 
 
 @helper
-def _write(out: Pointer, stride: int, sums: Pointer, tokens: int, apart: int, height: int) -> None:
+def write_sums(
+    out: Pointer, stride: int, sums: Pointer, tokens: int, apart: int, height: int
+) -> None:
     for token in range(tokens):
         for r in range(ROWS):
             for i in range(min(apart, height - r * apart)):
@@ -94,12 +94,12 @@ def matmul(begin: int, end: int, arguments: Pointer) -> None:
             for first in range(job[FIRST], job[FIRST] + job[COUNT], TOKEN_BLOCK):
                 tokens = min(TOKEN_BLOCK, job[FIRST] + job[COUNT] - first)
                 for i in range(apart):
-                    rows = _spread(block, depth, i, apart, height)
+                    rows = spread_rows(block, depth, i, apart, height)
                     _multiply(
                         rows, at(x, first * depth), tokens, depth, at(sums, i * ROWS), row_bytes
                     )
                 target = at(out, first * out_stride + job[COLUMN] + top)
-                _write(target, out_stride, sums, tokens, apart, height)
+                write_sums(target, out_stride, sums, tokens, apart, height)
 
 
 @Kernel
@@ -110,85 +110,3 @@ def split(begin: int, end: int, arguments: Pointer) -> None:
         for lane in range(LANES):
             for part in range(2):
                 out[(2 * chunk + part) * LANES + lane] = x[2 * (chunk * LANES + lane) + part] << 16
-
-
-@Kernel
-def packed_matmul(begin: int, end: int, arguments: Pointer) -> None:
-    counter, workers, jobs, job_count, step, like, x, words, out, out_stride = arguments[0][:10]
-    scale_like, groups, x_stride, bits, group_words, paired = arguments[0][10:]
-    tickets, sums = count_tickets(jobs, job_count[0], step), scratch(SUMS)
-    for _ in range(begin, end):
-        while True:
-            ticket = next_ticket(counter, tickets, workers)
-            if ticket >= tickets:
-                break
-            job, top, height = locate(jobs, ticket, step)
-            block, apart = at(pointer_to(like, job[DATA]), top * words), -(-height // ROWS)
-            block_scales = at(pointer_to(scale_like, job[SCALES]), top * groups)
-            for first in range(job[FIRST], job[FIRST] + job[COUNT], TOKEN_BLOCK):
-                tokens = min(TOKEN_BLOCK, job[FIRST] + job[COUNT] - first)
-                for i in range(apart):
-                    rows = _spread(block, words, i, apart, height)
-                    scales = _spread(block_scales, groups, i, apart, height)
-                    for token in range(0, tokens, 2):
-                        inputs, tile = (
-                            at(x, (first + token) * x_stride),
-                            at(sums, token * ROW_BLOCK + i * ROWS),
-                        )
-                        if tokens - token == 1:
-                            packed_tile(
-                                1, rows, inputs, words, tile, ROW_BLOCK, 2 * PREFETCH_BYTES, 64,
-                                scales, x_stride, bits, group_words, paired,
-                            )  # fmt: skip
-                        else:
-                            packed_tile(
-                                2, rows, inputs, words, tile, ROW_BLOCK, 2 * PREFETCH_BYTES, 64,
-                                scales, x_stride, bits, group_words, paired,
-                            )  # fmt: skip
-                _write(
-                    at(out, first * out_stride + job[COLUMN] + top),
-                    out_stride,
-                    sums,
-                    tokens,
-                    apart,
-                    height,
-                )
-
-
-@Kernel
-def arrange(begin: int, end: int, arguments: Pointer) -> None:
-    """Reorder each token for `packed_tile`: for every LANES words, a vector per field and one for
-    the offset."""
-    x, words, out, out_pairs, out_stride, bits, paired = arguments[0]
-    levels = 32 // bits
-    fields = levels // 2 if paired else levels
-    offset = float32(-(1 << bits - 1) - (128 if paired else 0))
-    for token in range(begin, end):
-        for word in range(-(-words // LANES) * LANES):
-            target = token * out_stride + word // LANES * (fields + 1) * LANES + word % LANES
-            total = float32(0)
-            for i in range(levels):
-                value = load(x, (token * words + word) * levels + i) if word < words else float32(0)
-                total += value
-                if paired:
-                    store(out_pairs, 2 * (target + i % fields * LANES) + i // fields, value)
-                else:
-                    out[target + i * LANES] = (
-                        value if i == levels - 1 else value * float32(0.5 ** (bits * i))
-                    )
-            out[target + fields * LANES] = total * offset
-
-
-@Kernel
-def unpack(begin: int, end: int, arguments: Pointer) -> None:
-    """Packed rows as floating point, for torch's GEMM."""
-    data, scales, out, words, groups, bits = arguments[0]
-    levels, group_words = 32 // bits, words // groups
-    for row in range(begin, end):
-        for group in range(row * groups, (row + 1) * groups):
-            scale = load(scales, group)
-            for word in range(group * group_words, (group + 1) * group_words):
-                packed = data[word]
-                for i in range(levels):
-                    level = int32((packed >> bits * i & (1 << bits) - 1) - (1 << bits - 1))
-                    store(out, word * levels + i, float32(level) * scale)

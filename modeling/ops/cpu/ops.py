@@ -17,11 +17,11 @@ from .adapters import project_down, project_up
 from .attention import MAX_HEAD_SIZE, QUERIES, attend, merge
 from .kernels import ADJACENT, HALVES, UNROTATED, add_norm, norm_add, rotate_store, silu_product
 from .launch import Constant, Kernel
-from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, arrange, matmul, packed_matmul, split, unpack
+from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, matmul, split
+from .packed import Chunks, packed_matmul, round_inputs, unpack
 from .prefill import TASK_QUERIES, TILE_HEIGHT, attend_many, workspace_sizes
 from .recorder import Recorder
-from .simd import HAS_BF16_DOT, IS_AMD, LANES
-from .tiles import is_paired
+from .simd import HAS_AVX2, HAS_BF16_DOT, IS_AMD, LANES
 
 PAIRINGS = {None: UNROTATED, Pairing.HALVES: HALVES, Pairing.ADJACENT: ADJACENT}
 # Waking a second thread pays from about this many elements.
@@ -42,9 +42,13 @@ def torch_gemm(dtype: torch.dtype, packed: bool) -> tuple[float, torch.dtype]:
         return 32 if packed else 16, dtype
     has_dots = HAS_BF16_DOT or cpu.get("bf16")  # the latter on Arm
     if dtype == torch.bfloat16 and has_dots and torch.backends.mkldnn.is_available():
-        return 48 if packed else 192, dtype
+        return 128 if packed else 192, dtype
     # On AMD, MKL leaves AVX-512 unused, and with AVX2 loses more time widening than it gains.
     if IS_AMD and (LANES == 16 or (dtype == torch.bfloat16 and not packed)):
+        return float("inf"), dtype
+    if (
+        packed and HAS_AVX2 and dtype != torch.float32
+    ):  # integers do twice as much in an instruction
         return float("inf"), dtype
     return 64, torch.float32
 
@@ -77,7 +81,7 @@ class CpuOps(Ops):
 
     name = "numba"
     spare_bytes = 64 << 20
-    size_steps = (1, 63, 191)
+    size_steps = (1, 63, 127, 191)
 
     def __init__(self, recording: bool = False) -> None:
         self.recorder = Recorder(recording)
@@ -251,30 +255,15 @@ class CpuOps(Ops):
                 self.launch(split, x.numel() // 16, THREAD_ELEMENTS, narrow, x)
             self.launch(matmul, *common, x, depth, out, out.shape[1], like.data.element_size())
             return
-        bits, paired = (
-            Constant(like.bits),
-            Constant(is_paired(like.bits, x.dtype == torch.bfloat16)),
-        )
-        stride = -(-depth // LANES) * LANES * (32 // bits // (1 + paired) + 1)
-        arranged = self.empty(len(x), stride, dtype=torch.float32)
-        pairs = arranged.view(torch.bfloat16)
+        chunks = Chunks.of(like.bits, depth, like.groups, like.has_zeros, x.dtype == torch.float32)
+        inputs = self.empty(len(x), chunks.input_words(depth), dtype=torch.int32)
         self.launch(
-            arrange,
-            len(x),
-            THREAD_ELEMENTS // x.shape[1],
-            x,
-            depth,
-            arranged,
-            pairs,
-            stride,
-            bits,
-            paired,
-        )
-        groups = like.scales.shape[1]
+            round_inputs, len(x), THREAD_ELEMENTS // x.shape[1], x, x.shape[1], inputs,
+            inputs.shape[1], chunks.passes * chunks.pass_words, *chunks.constants,
+        )  # fmt: skip
         self.launch(
-            packed_matmul, *common, arranged, depth, out, out.shape[1],
-            like.scales, groups, stride, bits,
-            Constant(depth // groups if groups > 1 else 0), paired,
+            packed_matmul, *common, inputs, depth, out, out.shape[1],
+            like.scales, like.groups, inputs.shape[1], *chunks.constants,
         )  # fmt: skip
 
     def run_adapter_jobs(
@@ -301,18 +290,10 @@ class CpuOps(Ops):
             else self.empty(tile.rows, tile.columns, dtype=x.dtype)
         )
         if tile.scales is not None:
-            words, groups = tile.data.shape[1], tile.scales.shape[1]
             self.launch(
-                unpack,
-                tile.rows,
-                16,
-                tile.data,
-                tile.scales,
-                weight,
-                words,
-                groups,
-                Constant(tile.bits),
-            )
+                unpack, tile.rows, 16, tile.data, tile.scales, weight, tile.data.shape[1],
+                tile.groups, Constant(tile.bits), Constant(tile.has_zeros),
+            )  # fmt: skip
         elif weight is not tile.data:
             self.recorder.run(lambda: weight.copy_(tile.data))
         if out.dtype == x.dtype:

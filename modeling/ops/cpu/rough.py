@@ -21,7 +21,8 @@ from .matmul import COLUMN, DATA, count_tickets, locate
 from .ops import CpuOps
 from .simd import (
     F32,
-    FEATURES,
+    HAS_AVX2,
+    HAS_VNNI,
     I8,
     I16,
     I32,
@@ -44,8 +45,6 @@ MOST_ROWS = 512  # that a thread takes at a time
 # For each group of an input: eight words of bytes, its scale, and what the levels' offset adds.
 INPUT_WORDS = 10
 PREFETCH_WORDS = 96
-HAS_VNNI = "+avxvnni" in FEATURES or {"+avx512vnni", "+avx512vl"} <= set(FEATURES)
-HAS_AVX2 = "+avx2" in FEATURES
 BYTES, SHORTS = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
 INTS, SINGLES = ir.VectorType(I32, PANEL), ir.VectorType(F32, PANEL)
 

@@ -22,6 +22,8 @@ if "+sse2" in FEATURES and not {"+avx2", "+fma", "+f16c"} <= set(FEATURES):
     raise ImportError("this x86 processor lacks AVX2")
 LANES = 16 if "+avx512bw" in FEATURES else 8
 HAS_BF16_DOT = "+avx512bf16" in FEATURES
+HAS_VNNI = "+avxvnni" in FEATURES or {"+avx512vnni", "+avx512vl"} <= set(FEATURES)
+HAS_AVX2 = "+avx2" in FEATURES
 IS_AMD = "+sse4a" in FEATURES
 I8, I16, I32, I64, F32 = (
     ir.IntType(8),
@@ -128,6 +130,26 @@ class Builder:
     def dot_pairs(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         """`c` plus, in each lane, the products of two bfloat16 pairs."""
         return self.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, a, b)
+
+    def short_dots(self, pairs: list[tuple[ir.Value, ir.Value]]) -> ir.Value:
+        """In each lane, the sum of the products of all its 16-bit integers."""
+        shorts, total = ir.VectorType(I16, 2 * LANES), None
+        for pair in pairs:
+            left, right = (self.bitcast(words, shorts) for words in pair)
+            if total and HAS_VNNI and (LANES == 8 or "+avx512vnni" in FEATURES):
+                name = f"llvm.x86.avx512.vpdpwssd.{32 * LANES}"
+                total = self.intrinsic(name, WORDS, total, *pair)
+                continue
+            if HAS_AVX2:
+                name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
+                dots = self.intrinsic(name, WORDS, left, right)
+            else:
+                products = self.mul(
+                    *(self.sext(x, ir.VectorType(I32, 2 * LANES)) for x in (left, right))
+                )
+                dots = self.add(*(self.pick(products, range(i, 2 * LANES, 2)) for i in range(2)))
+            total = self.add(total, dots) if total else dots
+        return total
 
     def totals(self, vectors: list[ir.Value]) -> ir.Value:
         """A vector whose lane i is the sum of `vectors[i]`. There are at most LANES of them."""

@@ -17,13 +17,7 @@ MATMUL_TOKENS = max(TOKENS, 3)
 SPLIT = types.int32
 
 
-def is_paired(bits: int, bfloat16: bool) -> bool:
-    """Whether packed weights are multiplied two at a time: 128 plus a 4-bit level is a bfloat16
-    after one OR."""
-    return HAS_BF16_DOT and bits == 4 and bfloat16
-
-
-def _dot_products(
+def dot_products(
     b: Builder,
     count: int,
     depth: ir.Value,
@@ -55,7 +49,7 @@ def _dot_products(
             b.write(target, b.pick(totals, range(row, row + ROWS)))
 
 
-def _prefetch(
+def prefetch_rows(
     b: Builder,
     rows: list[ir.Value],
     index: ir.Value,
@@ -112,7 +106,7 @@ def dot_tile(
 
     def add(sums: list[ir.Value], index: ir.Value, length: ir.Value) -> list[ir.Value]:
         if not isinstance(kinds[7], types.Literal):
-            _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
+            prefetch_rows(b, rows, index, ahead, pace, read_once=tokens == 1)
         if is_split:
             for part in range(2):
                 b.read_again()
@@ -130,77 +124,7 @@ def dot_tile(
                     sums[t * ROWS + r] = multiply(left, right[t][part], sums[t * ROWS + r])
         return sums
 
-    _dot_products(b, tokens * ROWS, depth, chunk, add, out, out_stride)
-
-
-@primitive(lambda *_: types.void)
-def packed_tile(
-    b: Builder,
-    kinds: Kinds,
-    tokens: ir.Value,
-    rows: ir.Value,
-    x: ir.Value,
-    depth: ir.Value,
-    *rest: ir.Value,
-) -> None:
-    """`dot_tile` for packed rows of `depth` words, and an `x` that `arrange` has put in the order
-    of their fields."""
-    out, out_stride, ahead, pace, scales, x_stride = rest[:6]
-    tokens, bits, group_words, paired = (kinds[i].literal_value for i in (0, 10, 11, 12))
-    rows, scales = cgutils.unpack_tuple(b.ir, rows), cgutils.unpack_tuple(b.ir, scales)
-    scale_kind, fields = kinds[8].dtype.dtype, 32 // bits // (2 if paired else 1)
-    pace = b.lshr(b.mul(pace, I64(4 * LANES)), I64(6))
-
-    def field(words: ir.Value, i: int) -> ir.Value:
-        if paired:
-            return b.or_(b.and_(b.lshr(words, WORDS(4 * i)), WORDS(0x000F000F)), WORDS(0x43004300))
-        if i == fields - 1:
-            return b.sitofp(b.lshr(words, WORDS(32 - bits)), FLOATS)
-        # `arrange` undoes the shift.
-        return b.sitofp(b.and_(words, WORDS((1 << bits) - 1 << bits * i)), FLOATS)
-
-    def scale(pointer: ir.Value, index: ir.Value, length: ir.Value) -> ir.Value:
-        if group_words:
-            pointer = b.at(pointer, b.udiv(b.mul(index, I64(LANES)), I64(group_words)))
-        if not 0 < group_words < LANES:
-            return b.splat(b.widen(b.load(pointer), scale_kind))
-        stored = b.read(
-            pointer,
-            LANES // group_words,
-            None if length is None else b.udiv(length, I64(group_words)),
-        )
-        return b.widen(b.pick(stored, [lane // group_words for lane in range(LANES)]), scale_kind)
-
-    def add(sums: list[ir.Value], index: ir.Value, length: ir.Value) -> list[ir.Value]:
-        _prefetch(b, rows, index, ahead, pace, read_once=tokens == 1)
-        chunk = b.at(x, b.mul(index, I64((fields + 1) * LANES)))
-        inputs = [b.at(chunk, b.mul(x_stride, I64(t))) for t in range(tokens)]
-        words = [b.read(b.at(row, b.mul(index, I64(LANES))), LANES, length) for row in rows]
-        # The levels' offset.
-        parts = [b.read(b.at(pointer, fields * LANES)) for pointer in inputs for _ in rows]
-        for i in range(fields):
-            right = [b.read(b.at(pointer, i * LANES)) for pointer in inputs]
-            for r, left in enumerate(field(row, i) for row in words):
-                for t in range(tokens):
-                    operand = b.bitcast(right[t], WORDS) if paired else right[t]
-                    parts[t * ROWS + r] = (b.dot_pairs if paired else b.fma)(
-                        left, operand, parts[t * ROWS + r]
-                    )
-        _prefetch(
-            b,
-            scales,
-            index,
-            I64(256),
-            I64(2 * LANES // (group_words or 1 << 30)),
-            read_once=tokens == 1,
-        )
-        factors = [scale(pointer, index, length) for pointer in scales]
-        return [
-            b.fma(part, factors[i % ROWS], total)
-            for i, (part, total) in enumerate(zip(parts, sums))
-        ]
-
-    _dot_products(b, tokens * ROWS, depth, LANES, add, out, out_stride)
+    dot_products(b, tokens * ROWS, depth, chunk, add, out, out_stride)
 
 
 @primitive(lambda *_: types.void)

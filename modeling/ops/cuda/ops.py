@@ -7,11 +7,12 @@ import triton
 from torch import Tensor
 
 from ..plain import Ops
-from ..shapes import check_norm, check_rotation, check_rows, check_swiglu
-from ..weights import Destination, Matrix, NormWeights, Pairing, Rotation
+from ..shapes import check_norm, check_rotation, check_rows, check_swiglu, expect
+from ..weights import Destination, Matrix, NormWeights, OwedNorm, Pairing, Rotation
 from .graph import record_graph
 from .kernels import gate_kernel, norm_kernel, rotate_store_kernel
-from .matmul import linear_kernel
+from .matmul import FIRST_NORM, NO_NORM, NORM_OF_SUM, SUM_OF_NORM, linear_kernel
+from .tuned import TUNED, TileKey
 
 # Up to this many tokens a step is bound by launches and by reading the weights. Beyond it cuBLAS is
 # better.
@@ -34,21 +35,58 @@ def padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def tile_key(tokens: int, matrix: Matrix) -> TileKey:
+    device = matrix.data.device
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return (
+        capability,
+        1 if tokens == 1 else max(padded(tokens), 16),
+        matrix.rows,
+        matrix.columns,
+        matrix.bits,
+    )
+
+
 def tiling(tokens: int, matrix: Matrix, dtype: torch.dtype) -> dict[str, int]:
-    """Few tokens get narrow, deep tiles, so that even a small matrix is read by every
-    multiprocessor."""
-    if tokens == 1:
-        m, n, k, warps = 1, 4, 1024, 4
+    """Few tokens get narrow, deep tiles, so that every multiprocessor reads even a small matrix."""
+    key, stages = tile_key(tokens, matrix), 3
+    if key in TUNED and dtype != torch.float32:
+        m, (n, k, warps, stages) = key[1], TUNED[key]
+    elif tokens == 1:
+        m, n, k, warps = 1, 4, 512, 4
     elif dtype == torch.float32:
         m, n, k, warps = 16, 32, 32, 4
     elif tokens <= SMALL_BATCH:
-        m, n, k, warps = max(padded(tokens), 16), 16, 128 if matrix.bits else 256, 4
+        m, n, k, warps = key[1], 16, 128 if matrix.bits or tokens > 16 else 256, 4
     else:
-        m, n, k, warps = (64, 64, 64, 4) if tokens <= 128 or matrix.bits else (128, 128, 64, 8)
-    shape = {"K": matrix.columns, "BITS": matrix.bits, "GROUP": matrix.group}
+        m, n, k, warps = (64, 64, 64, 4) if tokens <= 128 or matrix.bits else (128, 64, 64, 8)
+    shape = {
+        "K": matrix.columns,
+        "BITS": matrix.bits,
+        "GROUP": matrix.group,
+        "ZEROS": matrix.has_zeros,
+    }
     # Left to itself, the assembler would spill a few registers to reach a rounder number of them.
-    options = {"num_warps": warps, "num_stages": 3} | ({"maxnreg": 255} if m > 1 else {})
+    options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": 255} if m > 1 else {})
     return shape | {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k} | options
+
+
+def norm_arguments(x: Tensor, owed: OwedNorm | None) -> tuple[tuple[Tensor | float, ...], int]:
+    """As `products` takes them."""
+    if owed is None:
+        return (x, x, x, x, 0.0), NO_NORM.value
+    total, delta, new_total, _, norm, is_pre_norm = owed
+    check_norm(total, delta, norm)
+    expect(x, (1, total.shape[1]), norm.weight)
+    expect(new_total, x.shape, total)
+    kind = FIRST_NORM if delta is None else NORM_OF_SUM if is_pre_norm else SUM_OF_NORM
+    return (
+        total,
+        x if delta is None else delta,
+        new_total,
+        norm.weight,
+        float(norm.eps),
+    ), kind.value
 
 
 def tensors_of(matrix: Matrix) -> tuple[Tensor, Tensor]:
@@ -59,11 +97,34 @@ class CudaOps(Ops):
     name = "triton"
     spare_bytes = 1 << 30
     prefill_chunk = 8192
-    is_asynchronous = True
+    is_asynchronous = folds_norms = True
     size_steps = (1, SMALL_BATCH, 128, 384, 1408)  # the last two change the tiles of experts
 
+    def __init__(self) -> None:
+        self.counters: dict[torch.device, Tensor] = {}
+
+    def counter(self, like: Tensor) -> Tensor:
+        """A zero for each token, with which a launch's programs find out which ends last."""
+        if like.device not in self.counters:
+            self.counters[like.device] = like.new_zeros(SMALL_BATCH, dtype=torch.int32)
+        return self.counters[like.device]
+
     def capture(self, run: Callable[[Ops], Tensor], device: torch.device) -> Callable[[], Tensor]:
-        return record_graph(lambda: run(self), device)
+        return record_graph(lambda: run(CudaOps()), device)  # a graph has counters of its own
+
+    def normed_products(self, owed: OwedNorm, matrices: Sequence[Matrix], is_gated: bool) -> Tensor:
+        x, is_alike = owed.out, len({matrix.format for matrix in matrices}) == 1
+        if not (
+            len(x) == 1 and len(matrices) <= 3 and is_alike and all(m.is_bare for m in matrices)
+        ):
+            return super().normed_products(owed, matrices, is_gated)
+        if is_gated:
+            check_swiglu(x, *matrices)
+        for matrix in matrices:
+            matrix.check(x)
+        out = x.new_empty(1, matrices[0].rows if is_gated else sum(m.rows for m in matrices))
+        self._linear(x, matrices, out, is_gated, owed)
+        return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: NormWeights) -> Tensor:
         return self._norm(residual, delta, norm, pre_norm=True)
@@ -93,8 +154,7 @@ class CudaOps(Ops):
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
         check_swiglu(x, gate, up)
         out = x.new_empty(len(x), gate.rows)
-        is_bare = all(matrix.bias is None and not matrix.adapters for matrix in (gate, up))
-        if len(x) <= SMALL_BATCH and gate.format == up.format and is_bare:
+        if len(x) <= SMALL_BATCH and gate.format == up.format and gate.is_bare and up.is_bare:
             self._linear(x, [gate, up], out, gated=True)
         else:
             grid = len(x), blocks(gate.rows, ROW_BLOCK)
@@ -135,7 +195,12 @@ class CudaOps(Ops):
         return out
 
     def _linear(
-        self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, gated: bool = False
+        self,
+        x: Tensor,
+        matrices: Sequence[Matrix],
+        out: Tensor,
+        gated: bool = False,
+        owed: OwedNorm | None = None,
     ) -> None:
         tiles = tiling(len(x), matrices[0], x.dtype)
         row_blocks = sum(
@@ -143,8 +208,9 @@ class CudaOps(Ops):
             for matrix in (matrices[:1] if gated else matrices)
         )
         three = [*matrices, matrices[0], matrices[0]][:3]  # the grid never reaches the fillers
+        norm, kind = norm_arguments(x, owed)
         launch(
             linear_kernel, (row_blocks, blocks(len(x), tiles["BLOCK_M"])), x, out, len(x),
             *(part for matrix in three for part in (*tensors_of(matrix), matrix.rows)),
-            out.stride(0), GATED=gated, **tiles,
+            out.stride(0), *norm, GATED=gated, NORM=kind, **tiles,
         )  # fmt: skip

@@ -8,7 +8,9 @@ import torch
 from mock_hub import contents, edit_json, hub_fixture, make_tokenizer  # noqa: F401
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from tiny import ERNIE, MOE, assert_exact, ours, stock, stored_tensors, tokens
+from stepping import stepwise_logits
+from tiny import ERNIE, MOE, assert_exact, assert_recorded, ours, stock, stored_tensors, tokens
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, pipeline
 
 from exaone_ernie.hub_upload.build import build
@@ -258,12 +260,37 @@ def test_a_stacked_adapter_on_bitsandbytes(base, adapter, tmp_path, attach):
     assert_exact(attach(model, folder).train()(IDS).logits, wanted)
 
 
-def test_an_adapter_on_packed_weights_is_refused(base, tmp_path):
-    model = get_peft_model(stock(base(MOE)), LoraConfig(target_modules=["gate", *MLPS]))
-    model.save_pretrained(tmp_path / "adapter")
-    packed = quantize(base(MOE), tmp_path / "packed", 8)
-    for attach in (by_load_adapter, PeftModel.from_pretrained):
-        with pytest.raises(ValueError, match=r"[Pp]acked"):
-            attach(load(packed), tmp_path / "adapter")
-    with pytest.raises(ValueError, match=r"[Pp]acked"):
-        load(packed).add_adapter(lora("all-linear"))
+@pytest.fixture(scope="module")
+def packed(base, tmp_path_factory):
+    """A packed MoE, and a float32 one of the weights that it stands for."""
+    folder = tmp_path_factory.mktemp("packed")
+    model, tensors = ours(quantize(base(MOE), folder / "packed", 4, fast=True)), stored_tensors(base(MOE))
+    tensors |= {f"{n}.weight": m.view().dense(torch.float32) for n, m in model.named_modules() if hasattr(m, "bits")}
+    shutil.copy(base(MOE) / "config.json", folder)
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    save_file(tensors, folder / "model.safetensors")
+    return folder / "packed", folder
+
+
+@pytest.mark.parametrize("attach", [by_load_adapter, PeftModel.from_pretrained])
+def test_an_adapter_made_on_stock_is_served_on_packed_weights(packed, adapter, attach):
+    folder = adapter("all-linear")[0]
+    model = attach(ours(packed[0]), folder)
+    assert_exact(stepwise_logits(model, IDS), PeftModel.from_pretrained(stock(packed[1]), folder)(IDS).logits)
+    assert_recorded(model)
+
+
+def test_a_lora_trains_on_packed_weights_without_unpacking_them_all(packed):
+    models, largest = [], []
+    for model in (ours(packed[0]), load(packed[1], listed=True)):
+        torch.manual_seed(0)
+        models.append(trained(get_peft_model(model, lora("modules"))))
+        saved = []
+        with torch.enable_grad(), saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
+            models[-1](IDS, labels=IDS).loss.backward()
+        largest.append(sum(tensor.shape == (128, 256) or tensor.shape == (256, 128) for tensor in saved))
+    got, wanted = ({n: w.grad for n, w in model.named_parameters() if w.grad is not None} for model in models)
+    torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-3)
+    assert got and largest[0] == 0 < largest[1]
+    with pytest.raises(ValueError, match="Serve a LoRA unmerged"):
+        models[0].merge_and_unload()

@@ -36,7 +36,7 @@ def pair(checkpoint, case):
     name, is_listed, settings = CASES[case]
     models = [ours(checkpoint(name), backend=backend) for backend in ("auto", "torch")]
     for model in models if is_listed else ():
-        model._unstack_experts()
+        model.unstack_experts()
     return [adapted(model, **settings) for model in models]
 
 

@@ -99,7 +99,7 @@ def test_drafts_that_are_right_wrong_or_random_change_no_bit(
     threads(workers)
     folder = checkpoint(name, **{"moe_num_experts": 16, "moe_k": 6} if name == MOE else {})
     if bits:
-        quantize(folder, folder := tmp_path / "packed", bits)
+        quantize(folder, folder := tmp_path / "packed", bits, fast=True)
     plain, drafting, gains = ours(folder, dtype, drafts=False), ours(folder, dtype), []
     turns = st.lists(st.tuples(st.integers(1, 90), st.integers(1, 30)), min_size=1, max_size=2)
 

@@ -155,7 +155,11 @@ def test_layers_in_memory_are_replayed_around_one_on_disk(checkpoint, tmp_path, 
 @pytest.mark.parametrize("path", ["model.layers.1", "model.layers.1.mlp.experts"])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
 def test_packed_experts_are_examined_once_a_call(checkpoint, tmp_path, monkeypatch, path, options):
-    model, reads, read = ours(quantize(checkpoint(MOE), tmp_path / "packed", 4)), [], survey.Fingerprint._read
+    model, reads, read = (
+        ours(quantize(checkpoint(MOE), tmp_path / "packed", 4, fast=True)),
+        [],
+        survey.Fingerprint._read,
+    )
     model.get_submodule(path).register_forward_hook(lambda *_: None)
     expert, wanted = model.model.layers[1].mlp.experts[0].up_proj, greedy(model, **BATCH, **options)
     monkeypatch.setattr(survey.Fingerprint, "_read", lambda self: reads.append(expert in self.modules) or read(self))

@@ -63,7 +63,7 @@ def test_float32_is_exact(in_float32, backend):
 @pytest.mark.parametrize("bits", [None, 4])
 def test_experts_are_the_pages_of_the_checkpoint(checkpoint, tmp_path, bits):
     folder = checkpoint(MOE, shard_bytes=1 << 19)
-    folder = quantize(folder, tmp_path / "packed", bits) if bits else folder
+    folder = quantize(folder, tmp_path / "packed", bits, fast=True) if bits else folder
     model = ours(folder, "auto", experts_on_demand=True)
     model(IDS)
     files = {str(file.resolve()) for file in folder.glob("*.safetensors")}

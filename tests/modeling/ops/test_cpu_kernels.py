@@ -8,7 +8,7 @@ import sys
 import op_cases
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tiny import MOE, greedy, ours, tokens
 
@@ -24,11 +24,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", op_cases.CASES, ids=lambda case: case.__name__)
 def test_kernel_equals_its_plain_op(case, dtype):
-    @given(st.data())
-    def check(data):
-        case(op_cases.Trial(CpuOps(), dtype, data.draw))
-
-    check()
+    op_cases.run(case, CpuOps(), dtype)
 
 
 @pytest.mark.parametrize("gemm_dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -36,24 +32,15 @@ def test_other_processors_matrix_paths(monkeypatch, gemm_dtype):
     monkeypatch.setattr(cpu_ops, "torch_gemm", lambda *_: (2, gemm_dtype))
     monkeypatch.setattr("exaone_ernie.modeling.ops.weights.TILE_ELEMENTS", 1000)
 
-    @given(st.data())
-    def check(data):
-        for case in (op_cases.linear, op_cases.packed_linear):
-            case(op_cases.Trial(CpuOps(), torch.bfloat16, data.draw))
-
-    check()
+    for case in (op_cases.linear, op_cases.packed_linear):
+        op_cases.run(case, CpuOps(), torch.bfloat16)
 
 
 def test_more_threads_than_heads_split_the_keys(threads):
     threads(5)
 
-    @settings(max_examples=6)
-    @given(st.data())
-    def check(data):
-        for case in (op_cases.attend, op_cases.linear):
-            case(op_cases.Trial(CpuOps(), torch.float32, data.draw))
-
-    check()
+    for case in (op_cases.attend, op_cases.linear):
+        op_cases.run(case, CpuOps(), torch.float32, examples=6)
 
 
 @pytest.mark.skipif(torch.cpu.get_capabilities().get("avx2") is not True, reason="emulates an older x86 processor")

@@ -1,10 +1,10 @@
 """The FlashAttention call sites, against strict doubles of both interfaces; and SDPA against the definition."""
 
+from functools import partial
+
 import op_cases
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
 from tiny import HYBRID, MOE, WINDOW, left_padded, ours, stock, tokens
 
@@ -20,11 +20,10 @@ class FlashOps:
     attend = staticmethod(flash_attention)
 
 
-@given(st.data())
-def test_sdpa_equals_the_definition(data):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sdpa, "QUERY_BLOCK", 16)
-        op_cases.attend(op_cases.Trial(Ops(), torch.float32, data.draw))
+@pytest.mark.parametrize("case", [op_cases.attend, op_cases.attend_pages])
+def test_sdpa_equals_the_definition(monkeypatch, case):
+    monkeypatch.setattr(sdpa, "QUERY_BLOCK", 16)
+    op_cases.run(case, Ops(), torch.float32)
 
 
 def test_the_padded_decode_of_accelerators_equals_the_definition():
@@ -34,11 +33,7 @@ def test_the_padded_decode_of_accelerators_equals_the_definition():
 
 
 def test_flash_equals_the_definition(flash):
-    @given(st.data())
-    def check(data):
-        op_cases.attend(op_cases.Trial(FlashOps, torch.float16, data.draw), sizes=(8, 72))
-
-    check()
+    op_cases.run(partial(op_cases.attend, sizes=(8, 72)), FlashOps, torch.float16)
 
 
 @pytest.mark.parametrize("name", [HYBRID, MOE])
@@ -48,6 +43,7 @@ def test_models_prefill_and_decode_on_flash(checkpoint, flash, name, no_grad):
     model, peer, wide = map(with_fixed_experts, models)
     got, stocks = (stepwise_logits(narrow, ids, prompt=30) for narrow in (model, peer))
     assert_as_precise(got, stocks, wide(ids).logits, prompt=30)
+    assert_as_precise(model(ids, use_cache=False).logits, peer(ids).logits, wide(ids).logits, prompt=30)
     assert model.last_backend.attention == "flash"
     # Only an unwindowed call is split along the keys.
     assert {call["window"] for call in flash if call["max_q"] == 1} == {(-1, -1)}

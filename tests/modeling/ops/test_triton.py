@@ -4,17 +4,17 @@ The interpreter's bfloat16 arithmetic is wrong, so these run in float16 and floa
 """
 
 from collections import Counter
+from types import SimpleNamespace
 
 import op_cases
 import pytest
 import torch
 from doubles import Graphs
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from stepping import assert_as_precise, stepwise_logits
 from tiny import ERNIE, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 pytest.importorskip("triton")
+from exaone_ernie.modeling.cache.storage import Spares
 from exaone_ernie.modeling.ops.cuda import experts as cuda_experts
 from exaone_ernie.modeling.ops.cuda import ops as cuda_ops
 
@@ -47,17 +47,12 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", op_cases.CUDA_CASES, ids=lambda c: c.__name__)
 def test_kernel_equals_its_plain_op(case, dtype):
-    @settings(max_examples=10)
-    @given(st.data())
-    def check(data):
-        case(op_cases.Trial(cuda_ops.CudaOps(), dtype, data.draw, largest=150))
-
-    check()
+    op_cases.run(case, cuda_ops.CudaOps(), dtype, examples=10, largest=150)
 
 
 @pytest.mark.parametrize("count", [1, 2, 140])
 def test_matrices_deeper_than_a_tile(count):
-    trial = op_cases.Trial(cuda_ops.CudaOps(), torch.float16, lambda _: 0)
+    trial = op_cases.Trial(cuda_ops.CudaOps(), torch.float16, 0)
     x, matrices = trial.tensor(count, 1120), [trial.matrix(5, 1120, 4, 32), trial.matrix(3, 1120, 4, 32)]
     trial.check(trial.ops.linear(x, matrices), op_cases.PLAIN.linear(x, matrices))
 
@@ -106,9 +101,9 @@ def test_launches_in_a_step(checkpoint, flash, graphs):
         return counts.total() + counts["_flash_attention_forward"] + counts["with_kvcache"]
 
     three_layers = {"num_hidden_layers": 3}
-    assert launches(ERNIE, **three_layers) - launches(ERNIE) == 9
-    assert launches(HYBRID, **three_layers, layer_types=["sliding_attention"] * 3) - launches(HYBRID) == 9
-    assert launches(MOE, **three_layers, moe_layer_end_index=2) - launches(MOE) == 13
+    assert launches(ERNIE, **three_layers) - launches(ERNIE) == 7
+    assert launches(HYBRID, **three_layers, layer_types=["sliding_attention"] * 3) - launches(HYBRID) == 7
+    assert launches(MOE, **three_layers, moe_layer_end_index=2) - launches(MOE) == 10
 
 
 def test_graphs_are_bounded_and_dropped_when_the_model_changes(checkpoint, flash, graphs, monkeypatch):
@@ -138,3 +133,45 @@ def test_a_failed_capture_is_said_once_and_survived(checkpoint, flash, graphs, m
     monkeypatch.setattr(cuda_ops, "record_graph", fail)
     assert (stepwise_logits(model, ids, prompt=3) - stock(folder)(ids).logits).abs().max() < 0.02
     assert len(said) == 1 and "stream is capturing" in said[0]
+
+
+def test_one_spoilt_capture_does_not_turn_graphs_off(checkpoint, flash, graphs, monkeypatch, said):
+    attempts = iter([lambda *_: torch.empty(-1)])  # a RuntimeError
+    monkeypatch.setattr(cuda_ops, "record_graph", lambda *args: next(attempts, graphs.record)(*args))
+    stepwise_logits(ours(checkpoint(ERNIE, **SMALL), torch.float16), tokens(1, 6), prompt=3)
+    assert graphs.replays >= 2 and not said
+
+
+def test_the_first_token_is_streamed_before_any_capture(checkpoint, flash, graphs):
+    captures = []
+    streamer = SimpleNamespace(put=lambda _: captures.append(len(graphs.tapes)), end=lambda: None)
+    greedy(ours(checkpoint(ERNIE, **SMALL), torch.float16), tokens(1, 2), 3, streamer=streamer)
+    assert captures == [0, 0, 1, 1]  # the prompt, and three tokens
+
+
+def test_a_cache_above_the_budget_keeps_its_graph_while_the_gpu_has_room(checkpoint, flash, graphs, monkeypatch):
+    monkeypatch.setattr(cuda_ops.CudaOps, "spare_bytes", 1)
+    model, captures = ours(checkpoint(ERNIE, **SMALL), torch.float16), []
+    for free in (1 << 30, 1 << 30, 0, 0):
+        monkeypatch.setattr(Spares, "_free_bytes", lambda _, free=free: free)
+        greedy(model, tokens(1, 3), 3)
+        captures.append(len(graphs.tapes))
+    assert captures == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("name", [HYBRID, ERNIE])
+def test_a_few_tokens_are_checked_in_calls_that_split_the_keys(checkpoint, flash, graphs, name):
+    folder, ids = checkpoint(name, **SETTINGS[name]), tokens(1, 12)
+    model = ours(folder, torch.float16)
+    cache = model(ids[:, :6]).past_key_values
+    flash.clear()
+    got = torch.cat([model(part, past_key_values=cache).logits for part in ids[:, 6:].split(3, 1)], 1)
+    assert (got - stock(folder)(ids).logits[:, 6:]).abs().max() < 0.02
+    assert flash and all(call["api"] == "kvcache" or (call["max_q"], call["window"]) == (1, (-1, -1)) for call in flash)
+
+
+def test_a_tuned_tile_is_used(monkeypatch):
+    matrix = op_cases.Trial(None, torch.float16, 0).matrix(8, 64)
+    monkeypatch.setitem(cuda_ops.TUNED, cuda_ops.tile_key(3, matrix), (64, 32, 2, 5))
+    tiles = cuda_ops.tiling(9, matrix, torch.float16)
+    assert [tiles[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")] == [16, 64, 32, 2, 5]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-KERNELS = {"norm", "rotate_store", "gate", "route", "combine", "linear", "experts"}
+KERNELS = {"norm", "rotate_store", "gate", "route", "combine", "linear", "experts", "down", "adapters"}
 SHARED_MEMORY = 99 << 10  # the most that sm_89, the smallest of the three, gives a program
 
 
