@@ -1,23 +1,31 @@
 """Writes a remote-code repo whose matrices are packed in compressed-tensors' format."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from ..configuration.configuration_common import Json
 from ..modeling.checkpoint.files import ADAPTER_CONFIG
 from ..modeling.checkpoint.layout import PREFIX, backbone_shapes
+from ..modeling.checkpoint.memory import DTYPES
 from ..modeling.hf.saving import write_files
-from ..modeling.moe.layout import unstacked
+from ..modeling.moe.layout import ONE_EXPERT, unstacked
+from ..modeling.ops.weights import Matrix
 from .adapters import MERGE
 from .build import copy_files, new_folder
+from .calibration import calibrate
+from .calibration_text import own_text, text_of_file
+from .families import causal_lm_class
 from .hub_errors import retrying
 from .repo import Repo
 from .rounding import rounded
@@ -52,9 +60,19 @@ class Format(NamedTuple):
     group: int
 
 
-def quantize(source: str | Path, out: str | Path, bits: int, revision: str | None = None) -> Path:
+def quantize(
+    source: str | Path,
+    out: str | Path,
+    bits: int,
+    revision: str | None = None,
+    calibration: str | Path | None = None,
+    fast: bool = False,
+) -> Path:
+    """4 bits are calibrated on text that the model writes, or on the file `calibration`."""
     if bits not in GROUPS:
         raise ValueError(f"bits must be 4 or 8, not {bits!r}")
+    if calibration and (fast or bits == 8):
+        raise ValueError("--calibration applies only to --bits 4 without --fast")
     repo = retrying(lambda: Repo.of(source, revision=revision))
     if repo.adapter:
         raise ValueError(
@@ -73,12 +91,48 @@ def quantize(source: str | Path, out: str | Path, bits: int, revision: str | Non
     if unties:
         repo.settings["tie_word_embeddings"] = False
     repo.warn_of_gaps()
-    with new_folder(out) as folder:
+    with new_folder(out) as folder, TemporaryDirectory(dir=folder.parent) as calibrated:
+        if bits == 4 and not fast:
+            _calibrate(repo, formats, calibration, Path(calibrated))
         write_files(repo.written_files(), folder)
         copy_files(repo.companions.copied, folder)
         tensors = _untied(repo) if unties else _source_tensors(repo)
-        write_shards(_packed(tensors, formats), folder, SHARD_BYTES)
+        write_shards(_packed(tensors, formats, Path(calibrated)), folder, SHARD_BYTES)
     return Path(out)
+
+
+def _calibrate(repo: Repo, formats: dict[str, Format], file: str | Path | None, out: Path) -> None:
+    """Leaves a file in `out` for each matrix that enough of the text reaches."""
+    source, config = repo.source, repo.config
+    tokenizer = None
+    if repo.companions.has_tokenizer:
+        options = {"config": config, "trust_remote_code": False, **source.pinned}
+        tokenizer = AutoTokenizer.from_pretrained(source.source, **options)
+    if file and not tokenizer:
+        raise ValueError(f"{source.source} has no tokenizer, so it cannot read {file}")
+    if not file and "head" not in formats:
+        print("exaone-ernie: rounding plainly, as this model writes no text", file=sys.stderr)
+        return
+    text = text_of_file(file, tokenizer, config.max_position_embeddings) if file else None
+    for _ in _source_tensors(repo, "Checking"):  # a NaN is to be named, not run
+        pass
+    dtype = next(DTYPES[t.dtype] for name, t in repo.tensors.items() if role_of(name))
+    in_files = any(map(ONE_EXPERT.search, repo.tensors))
+    model = causal_lm_class(repo.settings).from_pretrained(
+        source.source, dtype=dtype, experts_on_demand=in_files or None, **source.pinned
+    )
+    if hasattr(model, "unstack_experts") and not in_files:
+        model.unstack_experts()
+    groups = {
+        name: packing.group
+        for name, _ in model.named_modules()
+        if (packing := formats.get(role_of(f"{name}.weight") or "")) and packing.bits == 4
+    }
+
+    def keep(name: str, matrix: Matrix) -> None:
+        save_file(_parts(matrix), out / PREFIX.sub("", f"{name}.weight"))
+
+    calibrate(model, own_text(model, tokenizer) if text is None else text, groups, keep)
 
 
 def role_of(name: str) -> str | None:
@@ -154,9 +208,9 @@ def scheme_of(formats: dict[str, Format]) -> Json:
     }
 
 
-def _source_tensors(repo: Repo) -> Iterator[tuple[str, Tensor]]:
+def _source_tensors(repo: Repo, title: str = "Quantising") -> Iterator[tuple[str, Tensor]]:
     total = sum(tensor.nbytes for tensor in repo.tensors.values())
-    with tqdm(total=total, desc="Quantising", unit="B", unit_scale=True) as progress:
+    with tqdm(total=total, desc=title, unit="B", unit_scale=True) as progress:
         for file in repo.shards():
             for name, tensor in read_shard(repo.source.path(file)):
                 # A NaN reaches both extremes, and finding them needs no mask of the tensor's size.
@@ -180,15 +234,20 @@ def _untied(repo: Repo) -> Iterator[tuple[str, Tensor]]:
             yield f"model.{EMBEDDING}", tensor
 
 
+def _parts(matrix: Matrix) -> dict[str, Tensor]:
+    assert matrix.scales is not None
+    return {"packed": matrix.data, "scale": matrix.scales}
+
+
 def _packed(
-    tensors: Iterator[tuple[str, Tensor]], formats: dict[str, Format]
+    tensors: Iterator[tuple[str, Tensor]], formats: dict[str, Format], calibrated: Path
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         if packing := formats.get(role_of(name) or ""):
-            words, scales, *_ = rounded(tensor, *packing)
-            assert scales is not None
-            yield f"{name}_packed", words
-            yield f"{name}_scale", scales
+            file = calibrated / PREFIX.sub("", name)
+            parts = dict(read_shard(file)) if file.exists() else _parts(rounded(tensor, *packing))
+            file.unlink(missing_ok=True)
+            yield from ((f"{name}_{part}", parts[part]) for part in ("packed", "scale"))
             yield f"{name}_shape", torch.tensor(tensor.shape)
         else:
             yield name, tensor

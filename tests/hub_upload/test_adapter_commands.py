@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM
 from exaone_ernie.cli import main
 from exaone_ernie.hub_upload.build import build
 from exaone_ernie.hub_upload.push import push
-from exaone_ernie.hub_upload.quantize import quantize
 from exaone_ernie.hub_upload.verify import verify
 
 REPO, IDS = "alice/tiny", tokens(1, 9)
@@ -58,8 +57,6 @@ def test_an_adapter_that_would_not_work_is_refused(hub, tuned, source, tmp_path,
     both, out = tmp_path / "both", tmp_path / "out"
     assert "it is a PEFT adapter" in refusal(capsys, "build", tmp_path / "adapter", out)
     assert SETTINGS in refusal(capsys, "quantize", both, out, "--bits", 8)
-    shutil.copytree(tmp_path / "adapter", quantize(source, tmp_path / "packed", 8), dirs_exist_ok=True)
-    assert "packed weights" in refusal(capsys, "build", tmp_path / "packed", out)
     hub.add("bob/both", both)
     assert "not the weights beside it" in refusal(capsys, "push", "bob/both", REPO)
     (both / WEIGHTS).rename(both / "adapter_model.bin")

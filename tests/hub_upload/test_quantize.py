@@ -74,7 +74,9 @@ def expanded(folder, out):
 @pytest.fixture(scope="module")
 def packed(checkpoint, tmp_path_factory):
     """`packed(name, bits)` is a quantised repo, shared between tests: do not change it."""
-    return cache(lambda name, bits: quantize(checkpoint(name), tmp_path_factory.mktemp("packed") / name, bits))
+    return cache(
+        lambda name, bits: quantize(checkpoint(name), tmp_path_factory.mktemp("packed") / name, bits, fast=True)
+    )
 
 
 # Rounding
@@ -127,7 +129,7 @@ def test_it_gives_the_logits_of_its_own_weights(packed, tmp_path, name, bits, ba
     assert_exact(model(IDS).logits, reference(IDS).logits)
     assert torch.equal(greedy(model, IDS, 6), greedy(reference, IDS, 6))
     assert model.last_backend.kernels == backend
-    assert not any(isinstance(module, nn.Linear) for module in model.modules())
+    assert not any(type(module) is nn.Linear for module in model.modules())
     held = sum(weight.nbytes for weight in model.parameters() if weight.dtype == torch.int32)
     assert held == sum(tensor.nbytes for key, tensor in stored_tensors(folder).items() if key.endswith("_packed"))
 
@@ -144,7 +146,7 @@ def test_what_stays_wide_in_the_published_models(name, wide):
 
 def test_wide_attention_beside_narrow_experts(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("exaone_ernie.hub_upload.quantize.READ_BUDGET", 2)
-    folder = quantize(checkpoint(MOE), tmp_path / "packed", 4)
+    folder = quantize(checkpoint(MOE), tmp_path / "packed", 4, fast=True)
     model, exact = ours(folder), stock(expanded(folder, tmp_path / "expanded"))(IDS).logits
     assert_exact(model(IDS).logits, exact)
     assert (model.model.layers[1].self_attn.v_proj.bits, model.last_backend.kernels) == (8, "numba")
@@ -200,7 +202,7 @@ def test_the_layout_of_the_source_does_not_matter(checkpoint, packed, tmp_path, 
     tensors["lm_head.weight"] = tensors.pop(EMBEDDING)
     head_only = write(tmp_path / "head-only", tensors, settings_of(checkpoint(MOE)))
     for i, source in enumerate([checkpoint(MOE, shard_bytes=1 << 19), tmp_path / "stacked", head_only]):
-        folder = quantize(source, tmp_path / str(i), 4)
+        folder = quantize(source, tmp_path / str(i), 4, fast=True)
         assert len(list(folder.glob("*.safetensors"))) > 1
         assert torch.equal(ours(folder, backend="torch")(IDS).logits, wanted)
 
@@ -243,6 +245,14 @@ INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 BY_CHANNEL, BY_TOKEN = {"num_bits": 8, "strategy": "channel"}, {"num_bits": 8, "strategy": "token", "dynamic": True}
 
 
+OUR_SCHEMES = {
+    "4-bit groups": INT4,
+    "8-bit rows": BY_CHANNEL,
+    "asymmetric groups": INT4 | {"symmetric": False},
+    "asymmetric rows": BY_CHANNEL | {"symmetric": False},
+}
+
+
 def compressed(source, out, scheme, storage="pack-quantized"):
     """Has compressed-tensors quantise every projection. Returns the folder, and the model that it simulates."""
     tensors = {key: tensor.float() for key, tensor in stored_tensors(source).items() if "mtp_" not in key}
@@ -265,19 +275,22 @@ def compressed(source, out, scheme, storage="pack-quantized"):
     return out, models[1]
 
 
-@pytest.mark.parametrize("weights", [INT4, BY_CHANNEL], ids=["4-bit groups", "8-bit rows"])
+@pytest.mark.parametrize("weights", OUR_SCHEMES.values(), ids=list(OUR_SCHEMES))
 @pytest.mark.parametrize("name", FAMILIES)
 def test_we_run_what_compressed_tensors_writes(checkpoint, tmp_path, name, weights):
     folder, simulated = compressed(checkpoint(name), tmp_path / "packed", {"weights": weights})
     model = ours(folder)
     assert_exact(model(IDS).logits, simulated(IDS).logits)
-    assert_exact(model(IDS).logits, stock(folder)(IDS).logits)
-    assert model.last_backend.kernels == "numba"
+    if weights.get("symmetric", True) or name != MOE:  # stock reads no zero points of experts
+        assert_exact(model(IDS).logits, stock(folder)(IDS).logits)
+    assert model.last_backend == ("numba", "numba", None)
     assert isinstance(model.model.layers[0].mlp.down_proj, PackedLinear)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(stored_tensors(tmp_path / "saved"), stored_tensors(folder))
 
 
 OTHER_SCHEMES = {
-    "asymmetric": ({"weights": INT4 | {"symmetric": False}}, "pack-quantized"),
+    "asymmetric": ({"weights": INT4 | {"symmetric": False, "num_bits": 2}}, "pack-quantized"),
     "3-bit": ({"weights": INT4 | {"num_bits": 3}}, "pack-quantized"),
     "activations": ({"weights": BY_CHANNEL, "input_activations": BY_TOKEN}, "int-quantized"),
     "packed, activations": ({"weights": INT4, "input_activations": BY_TOKEN}, "pack-quantized"),
