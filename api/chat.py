@@ -11,23 +11,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import (
-    AutoTokenizer,
     Cache,
     DynamicCache,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     StoppingCriteria,
-    TextStreamer,
 )
 
-from . import from_pretrained
 from .configuration.configuration_common import Json
-from .hub_upload.adapters import base_of
-from .hub_upload.companions import VOCABULARIES
-from .hub_upload.families import parse_config
+from .hub_upload.companions import as_json
+from .loading import load_model, load_tokenizer
 from .modeling.checkpoint.files import Checkpoint
 from .modeling.private import CACHE
-from .placement import device_map_for
+from .replies import CONTENT, REASONING, Piece, Reply, end_tokens
 
 
 class Interrupt(StoppingCriteria):
@@ -58,25 +54,29 @@ class Interrupt(StoppingCriteria):
             signal.signal(signal.SIGINT, previous)
 
 
-class Answer(TextStreamer):
-    """Prints whole characters as they come.
-
-    Only the end marks are dropped: a template may look for `</think>`.
-    """
+class Answer:
+    """A streamer. Reasoning goes to standard error, so that a pipe gets only the answer."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
-        self.ends, self.text = ends, ""
+        self.tokenizer, self.ends, self.field = tokenizer, ends, CONTENT
+        self.reply = Reply(tokenizer, [])
 
     def put(self, value: Tensor) -> None:
-        if self.next_tokens_are_prompt or value.item() not in self.ends:
-            super().put(value)
+        if value.ndim == 2:
+            self.reply = Reply(self.tokenizer, value[0].tolist())
+        elif value.item() not in self.ends:
+            self.show(self.reply.feed(int(value)))
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        # An answer can be cut in the middle of a character.
-        text = text.rstrip("\ufffd") if stream_end else text
-        self.text += text
-        super().on_finalized_text(text, stream_end)
+    def end(self) -> None:
+        self.show(self.reply.finish())
+        print(flush=True)
+
+    def show(self, pieces: list[Piece]) -> None:
+        for field, value in pieces:
+            if self.field == REASONING != field:
+                print("\n", file=sys.stderr, flush=True)
+            text, self.field = value if isinstance(value, str) else as_json(value), field
+            print(text, end="", file=sys.stderr if field == REASONING else sys.stdout, flush=True)
 
 
 class Conversation:
@@ -91,7 +91,7 @@ class Conversation:
         self.model, self.tokenizer = model, tokenizer
         self.generation: Json = generation
         self.template_options = {} if thinking is None else {"enable_thinking": thinking}
-        self.messages = [{"role": "system", "content": system}] if system else []
+        self.messages: list[Json] = [{"role": "system", "content": system}] if system else []
         self.cache: Cache = DynamicCache(config=model.config)
         self.cached: list[int] = []
 
@@ -108,17 +108,12 @@ class Conversation:
                 f"room in the context limit of {limit}"
             )
         longest = self.generation.get("max_new_tokens") or defaults.max_new_tokens or limit
-        ends = (
-            self.tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
-        )
+        ends = end_tokens(defaults, self.tokenizer)
         options = self.generation | {
             "max_new_tokens": min(longest, limit - len(prompt)),
-            "eos_token_id": ends,
+            "eos_token_id": ends or None,
         }
-        answer, interrupt = (
-            Answer(self.tokenizer, ends if isinstance(ends, list) else [ends]),
-            Interrupt(),
-        )
+        answer, interrupt = Answer(self.tokenizer, ends), Interrupt()
         ids = torch.tensor(
             [prompt], device="cpu" if self.model.device.type == "meta" else self.model.device
         )
@@ -140,8 +135,8 @@ class Conversation:
             self.cached = output[0, : self.cache.get_seq_length()].tolist()
         except KeyboardInterrupt:
             answer.end()
-        self.messages = [*messages, {"role": "assistant", "content": answer.text}]
-        return answer.text
+        self.messages = [*messages, answer.reply.message]
+        return answer.reply.message[CONTENT]
 
     def rewind_to(self, prompt: list[int]) -> None:
         """Keep the part of the cache that `prompt` starts with.
@@ -180,12 +175,11 @@ def chat(
 
     checkpoint = Checkpoint(model, revision=revision)
     tokenizer = load_tokenizer(checkpoint)
+    if not tokenizer.chat_template:
+        raise ValueError(f"{checkpoint.source} has no chat template")
     if thinking is not None and "enable_thinking" not in tokenizer.get_chat_template():
         raise ValueError(f"the chat template of {model} has no switch for thinking")
-    if base_of(checkpoint) is checkpoint:
-        revision = checkpoint.revision  # the commit that the tokenizer came from
-    device_map = device or device_map_for(checkpoint, dtype)
-    loaded = from_pretrained(model, revision=revision, dtype=dtype, device_map=device_map)
+    loaded = load_model(checkpoint, dtype, device)
     options = {"do_sample": False} if greedy else {}
     conversation = Conversation(
         loaded, tokenizer, system, thinking, max_new_tokens=max_new_tokens, **options
@@ -194,27 +188,6 @@ def chat(
         conversation.ask(piped)
     else:
         converse(conversation)
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
-    """Before the weights, so that a model that cannot chat is refused at once."""
-    base = base_of(checkpoint)
-    config = parse_config(base.config())
-    owner = next(filter(has_tokenizer, (checkpoint, base)), None)  # an adapter may use its base's
-    if owner is None:
-        raise ValueError(f"{checkpoint.source} has no tokenizer")
-    tokenizer = AutoTokenizer.from_pretrained(
-        owner.source, config=config, trust_remote_code=False, **owner.pinned
-    )
-    if not tokenizer.chat_template:
-        raise ValueError(f"{checkpoint.source} has no chat template")
-    return tokenizer
-
-
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any(map(checkpoint.at_hand, VOCABULARIES)) or any(
-        map(checkpoint.fetch, sorted(VOCABULARIES))
-    )
 
 
 def converse(conversation: Conversation) -> None:

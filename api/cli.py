@@ -115,7 +115,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=SOURCE)
     add("--revision", help="the branch, tag or commit of a Hub model")
     add("--dtype", choices=DTYPES, default="auto", help="default: the checkpoint's own")
-    add("--device", help="default: every accelerator, then cpu")
+    add("--device", help="default: one GPU if the model fits it, else every accelerator, then cpu")
     add("--system", metavar="TEXT", help="a system message")
     add(
         "--thinking",
@@ -133,6 +133,15 @@ def make_parser() -> argparse.ArgumentParser:
         help="the longest answer (default: the model's own, else the context limit)",
     )
 
+    add = command("serve", "serving.command:serve", "serve OpenAI's chat and text completions")
+    add("model", metavar="MODEL", help=SOURCE)
+    add("--host", default="127.0.0.1", help="default: %(default)s, for this machine only")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--api-key", help="what clients must send (default: $EXAONE_ERNIE_API_KEY, else nothing)")
+    add("--revision", help="the branch, tag or commit of a Hub model")
+    add("--dtype", choices=DTYPES, default="auto", help="default: the checkpoint's own")
+    add("--device", help="default: one GPU if the model fits it, else every accelerator, then cpu")
+
     add = command(
         "quantize",
         "hub_upload.quantize:quantize",
@@ -141,6 +150,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("source", metavar="SOURCE", help=SOURCE)
     add("out", metavar="OUT", help="the folder to create")
     add("--bits", type=int, choices=(4, 8), required=True, help="bits for each weight")
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="text like what the model will read (default: text that it writes itself)",
+    )
+    add("--fast", action="store_true", help="round without calibration: sooner, but less faithful")
     add("--revision", help="the branch, tag or commit of a Hub source")
 
     add = command(

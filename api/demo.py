@@ -18,9 +18,9 @@ from transformers import (
 from .hub_upload.build import build
 from .hub_upload.hub_errors import one_line
 from .hub_upload.stand_in import SOURCE, write_stand_in
+from .loading import device_map_for
 from .measure import describe, drafts_of, time_generate
 from .modeling.checkpoint.files import Checkpoint
-from .placement import device_map_for
 
 DEFAULT = "baidu/ERNIE-4.5-0.3B-PT"
 STAND_IN_SIZE = "360M"

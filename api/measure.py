@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import NamedTuple, ParamSpec, TypeVar
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -162,6 +161,8 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # getrusage would report the parent's peak if that is higher
         with open("/proc/self/status") as status:

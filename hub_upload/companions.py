@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from ..configuration.configuration_common import Json, read_json
 from ..modeling.checkpoint.files import Checkpoint
+from .response_formats import response_template
 from .source import Source
 
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
@@ -85,6 +86,11 @@ class Companions:
         if (text := decoded(content, name)).encode() != content:
             self._rewrite(name, text)
 
+    def _template(self) -> object:
+        if TEMPLATE in self.copied:
+            return read_text(self.copied[TEMPLATE], TEMPLATE)
+        return self.written.get(TEMPLATE) or self.tokenizer_settings.get("chat_template")
+
     def _add_tokenizer_settings(self, origin: Source, target: Source | None) -> None:
         stored = tokenizer_settings(origin)
         settings = self.tokenizer_settings = dict(stored)
@@ -95,6 +101,10 @@ class Companions:
             and (kept := tokenizer_settings(target).get("chat_template"))
         ):
             settings["chat_template"] = kept
+        if not settings.get("response_template") and (
+            parsing := response_template(self._template())
+        ):
+            settings["response_template"] = parsing
         if (code := tokenizer_code(origin)) is None:
             del settings["auto_map"]  # it would fail under trust_remote_code, which this repo needs
         self.copied |= dict.fromkeys(code or (), origin)

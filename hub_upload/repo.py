@@ -14,7 +14,7 @@ from ..configuration.configuration_common import Json, read_json, require
 from ..modeling.bundle import code_files
 from ..modeling.checkpoint.code import auto_map
 from ..modeling.checkpoint.files import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, HubOptions, Stored
-from .adapters import ADAPTER_WEIGHTS, BASE, MERGE, adapter_beside_weights
+from .adapters import ADAPTER_WEIGHTS, BASE, adapter_beside_weights
 from .card import REPORT, card_files
 from .companions import Companions, as_json, check_link, decoded
 from .families import parse_config
@@ -54,12 +54,8 @@ class Repo:
         )
         if (tensors := source.tensors()) is None:
             raise ValueError(source.why_unreadable("safetensors weights"))
-        contents = check_weights(config, tensors)
+        check_weights(config, tensors)
         adapter = adapter_beside_weights(source)
-        if adapter and contents.packed:
-            raise ValueError(
-                f"{ADAPTER_CONFIG} cannot be applied to the packed weights of {location}; {MERGE}"
-            )
         settings = {key: value for key, value in settings.items() if key not in DROPPED_KEYS}
         if not settings.get("quantization_config"):
             settings.pop("quantization_config", None)  # stock fails on an empty one

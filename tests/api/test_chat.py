@@ -80,7 +80,7 @@ def test_korean_and_chinese_stream_in_whole_characters(capsys):
         answer.put(torch.tensor([token]))
         pieces.append(capsys.readouterr().out)
     answer.end()
-    assert answer.text == text and "".join(pieces) + capsys.readouterr().out == text + "\n"
+    assert answer.reply.message["content"] == text and "".join(pieces) + capsys.readouterr().out == text + "\n"
     assert "天" in pieces
 
 

@@ -1,8 +1,8 @@
 import pytest
 from tiny import ERNIE
 
+from exaone_ernie.loading import device_map_for
 from exaone_ernie.modeling.checkpoint.files import Checkpoint
-from exaone_ernie.placement import device_map_for
 
 
 @pytest.mark.parametrize(

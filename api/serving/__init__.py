@@ -1,0 +1,1 @@
+"""`exaone-ernie serve`: OpenAI's completions, on `generate()`."""
