@@ -34,19 +34,28 @@ def parser(description: str | None, name: str) -> argparse.ArgumentParser:
 def checkpoint(work: Path, name: str, layers: int | None = None, bits: int = 0, **settings: Any) -> Path:
     folder = work / "-".join(map(str, filter(None, (name, layers, bits and f"{bits}bit", settings and "narrow"))))
     if not folder.exists() and bits:
-        quantize(checkpoint(work, name, layers), folder, bits)
+        quantize(checkpoint(work, name, layers), folder, bits, fast=True)
     elif not folder.exists():
         with new_folder(folder) as staging:
             write_random_checkpoint(published_config(name, layers) | settings, staging)
     return folder
 
 
+def vectors(device: torch.device) -> str:
+    return f", {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else ""
+
+
 class Results(dict[str, Any]):
-    """Printed and written as they come, so that an interrupted run keeps what it measured."""
+    """Printed and written as they come. Earlier cases stay if they come from the same hardware and versions."""
 
     def __init__(self, path: Path, device: torch.device = CPU) -> None:
-        super().__init__(hardware=describe(device), torch=torch.__version__, transformers=transformers.__version__)
+        super().__init__(
+            hardware=describe(device) + vectors(device), torch=torch.__version__, transformers=transformers.__version__
+        )
         self.path = path
+        earlier = json.loads(path.read_bytes()) if path.exists() else {}
+        if all(earlier.get(key) == value for key, value in self.items()):
+            self.update(earlier)
 
     def add(self, case: str, figures: dict[str, Any]) -> None:
         self[case] = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))

@@ -74,6 +74,7 @@ def quantised(results: Results, title: str, work: Path, rounds: int) -> None:
         llama, size = llama_for(checkpoint(work, *SHAPES[title]), bits), measure.bytes_per_token(ours)
         trials = contenders(ours, llama, 1, SHORT, 33) | {"limit": lambda size=size: bandwidth() / size}
         results.add(f"{title}: decode, {bits}-bit", compare("decode", trials, 2 * rounds - 1))
+        results.add(f"{title}: prefill 256, {bits}-bit", compare("prefill", contenders(ours, llama, 1, 256, 1), rounds))
         llama.close()
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import harmonic_mean, mean
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoTokenizer
@@ -18,6 +19,7 @@ from common import SHAPES, Results, checkpoint, parser
 from exaone_ernie.bench import random_prompt
 from exaone_ernie.hub_upload.stand_in import write_stand_in
 from exaone_ernie.measure import Clock, interleaved, time_generate
+from exaone_ernie.modeling.generation import rough_drafter
 from exaone_ernie.modeling.private import CACHE
 from llama_peer import Llama, llama_for
 
@@ -112,7 +114,8 @@ def worst_cases(results: Results, work: Path, rounds: int) -> None:
         results.add(f"worst: random {title}", on_and_off(model, ids, 33, 2 * rounds + 1, **unpredictable))
     folder = trained(work, "360M")
     model, ids = exaone_ernie.from_pretrained(folder), chat(AutoTokenizer.from_pretrained(folder), PROMPTS["chat"][0])
-    results.add("worst: 8 tokens, without the copy", on_and_off(model, ids, 8, rounds + 2))
+    with mock.patch.object(rough_drafter, "SECONDS_TO_REPAY", float("inf")):
+        results.add("worst: 8 tokens, without the copy", on_and_off(model, ids, 8, 4 * rounds + 1))
     results.add("worst: batch 8", on_and_off(model, ids[:, -6:].repeat(8, 1), 12, 2 * rounds + 1))
     time_generate(model, ids, 200, drafts=True)
     results.add("worst: 8 tokens, with the copy", on_and_off(model, ids, 8, 2 * rounds + 1))

@@ -1,7 +1,7 @@
-"""Runs every `gpu` test and the GPU benchmark within a time limit, and writes the figures to a file.
+"""Checks and times the CUDA path within a time limit, from a bare checkout, and writes the results as it goes.
 
-Weights are random and drawn on the device. The parts run in order of importance, each in its own process. Stock at
-its best takes a minute or more to compile for each case, so those that the limit cuts off are recorded as such.
+Weights are random and drawn on the device. The parts run in order of importance, each in its own process, so a failure
+leaves its traceback in the results and stops nothing else. What the limit cuts off is marked.
 """
 
 import argparse
@@ -9,106 +9,100 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+from checkout import ROOT
+
+# isort: split
 import torch
 
 from common import RESULTS, Results
-from exaone_ernie import measure
-from exaone_ernie.bench import random_prompt
-from exaone_ernie.subjects import load_subject, stock_twin
+from exaone_ernie.subjects import load_subject
+from gpu_parts import PARTS
+from gpu_tuning import tune, write_table
 
 SHAPES = ("ERNIE-4.5-0.3B-PT", "EXAONE-4.0-1.2B", "ERNIE-4.5-21B-A3B-PT", "EXAONE-4.0-32B")
-BATCHES = (1, 8, 32)
+# The most of the time that the tests, and then any one part, may take.
+TESTS_SHARE, PART_SHARE = 0.3, 0.2
+LOG_LINES = 800
 
 
-def report(case: str, figures: Any) -> None:
-    print(json.dumps({case: figures}), flush=True)
-
-
-def first_call(model: Any, options: argparse.Namespace) -> None:
-    ids = random_prompt(model, 1, options.prompt)
-    report("first call, seconds", measure.seconds(lambda: measure.time_generate(model, ids, 3), model.device))
-
-
-def ours(model: Any, options: argparse.Namespace) -> None:
-    first_call(model, options)
-    report("backend", model.last_backend)
-    report(
-        "ceiling",
-        measure.interleaved({0: measure.bandwidth_probe(model.device)}, 3)[0] / measure.bytes_per_token(model),
-    )
-    ids, pair = random_prompt(model, 1, 8 * options.prompt), {"ours": model, "stock": stock_twin(model)}
-    speeds = measure.interleaved({name: partial(measure.time_generate, m, ids, 1) for name, m in pair.items()}, 3)
-    report("long prefill", {name: speed.prefill for name, speed in speeds.items()})
-    for batch in BATCHES:
-        ids = random_prompt(model, batch, options.prompt)
-        speeds = measure.interleaved({0: partial(measure.time_generate, model, ids, options.new_tokens)}, 1)
-        report(f"decode, batch {batch}", speeds[0].decode)
-
-
-def stock(model: Any, options: argparse.Namespace) -> None:
-    """On CUDA, a static cache makes generate() compile the step."""
-    for batch in BATCHES:
-        for experts in ("batched_mm", "grouped_mm") if hasattr(model.config, "moe_k") else (None,):
-            twin, ids = stock_twin(model, experts_implementation=experts), random_prompt(model, batch, options.prompt)
-            trial = partial(measure.time_generate, twin, ids, options.new_tokens, cache_implementation="static")
-            try:
-                report(f"decode, batch {batch}, {experts or 'dense'}", measure.interleaved({0: trial}, 1)[0].decode)
-            except torch.OutOfMemoryError:
-                report(f"decode, batch {batch}, {experts or 'dense'}", "out of memory")
-            torch.compiler.reset()
-
-
-PARTS = {"ours": ours, "cached": first_call, "stock": stock}
-
-
-def run(command: list[str], seconds: float, **environment: str) -> tuple[list[str], str]:
-    """The lines that the command printed within the time, and how it ended."""
+def run(command: list[str], seconds: float) -> dict[str, object]:
+    """The figures that the command printed within the time, how it ended, and its last words if it did not end well."""
     if seconds < 5:
-        return [], "not started: out of time"
+        return {"ending": "not started: out of time"}
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "HF_HUB_OFFLINE": "1"}
     try:
-        done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, timeout=seconds)
+        done = subprocess.run(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=seconds
+        )
+        output, ending = done.stdout, "failed" if done.returncode else "done"
     except subprocess.TimeoutExpired as late:
-        return (late.stdout or b"").decode().splitlines(), "cut off: out of time"
-    return done.stdout.decode().splitlines(), "failed" if done.returncode else "done"
+        output, ending = late.stdout or b"", "cut off: out of time"
+    lines = output.decode(errors="replace").splitlines()
+    figures = {key: value for line in lines if line.startswith('{"') for key, value in json.loads(line).items()}
+    log = [line for line in lines if not line.startswith('{"')]
+    warnings = [line for line in log if "exaone-ernie:" in line]
+    return figures | {"ending": ending, "log": warnings + log[-1:] if ending == "done" else log[-LOG_LINES :]}
 
 
-def main() -> int:
+def tests(selection: str) -> list[str]:
+    workers = ["-n", "auto", "--maxprocesses=8"] if find_spec("xdist") else []
+    options = ["-q", "-o", "addopts=", "-p", "no:cacheprovider", "--tb=short", "-k", selection, *workers]
+    return [sys.executable, "-m", "pytest", *options, str(ROOT / "tests" / "modeling" / "test_gpu.py")]
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=RESULTS / "gpu.json")
+    parser.add_argument(
+        "--tune", action="store_true", help="sweep tile sizes, and write the table that the kernels read"
+    )
+    parser.add_argument("--out", type=Path, help="default: gpu.json or gpu-tuning.json in benchmarks/results")
     parser.add_argument("--minutes", type=float, default=9.5)
+    parser.add_argument("--parts", nargs="+", choices=["tests", *PARTS], default=["tests", *PARTS])
+    parser.add_argument("--tests", default="", metavar="EXPRESSION", help="as for pytest -k")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=256)
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32])
+    parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--part", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.part:
-        part, shape = options.part
-        PARTS[part](load_subject(shape, options.layers, torch.bfloat16, options.device), options)
-        return 0
+    return parser.parse_args()
 
-    deadline, results = time.monotonic() + 60 * options.minutes, Results(options.out, options.device)
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses=8", "--tb=short"]
-    lines, ending = run([*tests, str(Path(__file__).parents[1] / "tests")], 20 * options.minutes)
-    results.add("tests", {"ending": ending, "output": lines[-60:]})
-    endings = [ending]
-    with tempfile.TemporaryDirectory() as kernels:
-        for part in PARTS:
-            for shape in options.shapes:
-                command = [sys.executable, __file__, *sys.argv[1:], "--part", part, shape]
-                lines, ending = run(command, deadline - time.monotonic(), TRITON_CACHE_DIR=str(Path(kernels, shape)))
-                figures = [json.loads(line) for line in lines if line.startswith("{")]
-                results.add(
-                    f"{shape}: {part}", {k: v for line in figures for k, v in line.items()} | {"ending": ending}
-                )
-                endings.append(ending)
+
+def run_part(part: str, shape: str, options: argparse.Namespace) -> None:
+    if part == "tuning":
+        return tune(shape, options)
+    # Exactness needs a float32 copy too, so it takes the published widths but not the depth.
+    layers = options.layers or (4 if part == "exactness" else None)
+    PARTS[part](load_subject(shape, layers, torch.bfloat16, options.device), options)
+
+
+def main() -> int:
+    options = arguments()
+    if options.part:
+        with torch.no_grad():
+            run_part(*options.part, options)
+        return 0
+    seconds = 60 * options.minutes
+    deadline, parts = time.monotonic() + seconds, ["tuning"] if options.tune else options.parts
+    results = Results(options.out or RESULTS / ("gpu-tuning.json" if options.tune else "gpu.json"), options.device)
+    endings = []
+    if "tests" in parts:
+        results.add("tests", run(tests(options.tests), TESTS_SHARE * seconds))
+        endings.append(results["tests"]["ending"])
+    for part in (part for part in parts if part != "tests"):
+        share = 1 / len(options.shapes) if options.tune else PART_SHARE
+        for shape in options.shapes:
+            command = [sys.executable, __file__, *sys.argv[1:], "--part", part, shape]
+            figures = run(command, min(deadline - time.monotonic(), share * seconds))
+            results.add(f"{shape}: {part}", figures)
+            endings.append(figures["ending"])
+            if options.tune:
+                write_table(figures)
     return int("failed" in endings)
 
 

@@ -86,7 +86,7 @@ def draft(folder: Path) -> dict[str, float]:
 
 
 def pack(source: Path, out: Path) -> dict[str, float]:
-    seconds = measure.seconds(lambda: quantize(source, out, 4))
+    seconds = measure.seconds(lambda: quantize(source, out, 4, fast=True))
     return {"seconds": seconds, "resident GB": measure.peak_memory(CPU) / 1e9}
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, through `llama-cpp-python`. The GGUF has no vocabulary or RoPE scaling."""
+"""llama.cpp as a peer, through `llama-cpp-python`. The GGUF has no RoPE scaling."""
 
 import ctypes
 import json
@@ -32,6 +32,17 @@ llama_cpp.llama_log_set(SILENCE, ctypes.c_void_p())
 llama_cpp.llama_backend_init()
 
 
+def add_vocabulary(writer: gguf.GGUFWriter, source: Path) -> None:
+    """SmolLM2's, for llama.cpp's server. Random checkpoints have none."""
+    if not (source / "tokenizer.json").exists():
+        return writer.add_tokenizer_model("no_vocab")
+    vocabulary = json.loads((source / "tokenizer.json").read_bytes())["model"]["vocab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
 def write_gguf(source: Path, out: Path) -> None:
     config = json.loads((source / "config.json").read_bytes())
     shards = [safe_open(path, "pt") for path in source.glob("*.safetensors")]
@@ -39,7 +50,7 @@ def write_gguf(source: Path, out: Path) -> None:
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
     writer = gguf.GGUFWriter(out, ARCHITECTURES[config["model_type"]], use_temp_file=True)
-    writer.add_tokenizer_model("no_vocab")
+    add_vocabulary(writer, source)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -82,9 +93,17 @@ def write_gguf(source: Path, out: Path) -> None:
     writer.close()
 
 
-def quantize_gguf(source: Path, out: Path, bits: int) -> None:
+def quantize_gguf(source: Path, out: Path, kind: str, importance: dict[str, np.ndarray] | None = None) -> None:
+    """`importance` has each column's mean squared input, by our name for the matrix."""
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0 if bits == 8 else llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    entries = (llama_cpp.llama_model_imatrix_data * (len(importance or ()) + 1))()
+    for entry, (name, squares) in zip(entries, (importance or {}).items()):
+        _, _, layer, rest = name.split(".", 3)
+        entry.name, entry.size = f"blk.{layer}.{LAYER_NAMES[rest]}".encode(), len(squares)
+        entry.data = squares.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    if importance:
+        options.imatrix = entries
     if llama_cpp.llama_model_quantize(bytes(source), bytes(out), ctypes.byref(options)):
         raise RuntimeError(f"llama.cpp could not quantise {source}")
 
@@ -117,6 +136,11 @@ class Llama:
         llama_cpp.llama_sampler_free(sampler)
         decode = (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else float("nan")
         return Speed(len(prompt) / (times[1] - times[0]), decode)
+
+    def logits(self, tokens: list[int]) -> torch.Tensor:
+        self._decode(self.contexts[0], tokens, 0, wants_all=True)
+        logits = llama_cpp.llama_get_logits(self.contexts[0])
+        return torch.tensor(np.ctypeslib.as_array(logits, (len(tokens), self.vocabulary)))
 
     def read_prompt(self, flash: int, prompt: list[int]) -> None:
         """All but its last token, for `answer`."""
@@ -159,10 +183,15 @@ class Llama:
         llama_cpp.llama_model_free(self.model)
 
 
-def llama_for(folder: Path, bits: int = 0) -> Llama:
-    whole, path = Path(f"{folder}.gguf"), Path(f"{folder}.q{bits}.gguf" if bits else f"{folder}.gguf")
+def gguf_for(folder: Path, kind: str = "", importance: dict[str, np.ndarray] | None = None) -> Path:
+    whole = Path(f"{folder}.gguf")
+    path = Path(f"{folder}.{kind}{'-imatrix' * bool(importance)}.gguf") if kind else whole
     if not whole.exists():
         write_gguf(folder, whole)
     if not path.exists():
-        quantize_gguf(whole, path, bits)
-    return Llama(path, 2048)
+        quantize_gguf(whole, path, kind, importance)
+    return path
+
+
+def llama_for(folder: Path, bits: int = 0) -> Llama:
+    return Llama(gguf_for(folder, f"Q{bits}_0" if bits else ""), 2048)

@@ -1,116 +1,125 @@
-"""How far quantising moves the trained stand-in's predictions: KL divergence from float32, on its own answers.
+"""How far 4 bits move the predictions of trained weights, beside llama.cpp's: KL divergence from float32.
 
-python benchmarks/quantization_quality.py [--alternatives]
+The weights are SmolLM2's, rewritten as ERNIE 4.5. Neither text plays a part in calibration. Needs the `peers` extra.
 """
 
-import argparse
-import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
 
+import gguf
+import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoTokenizer
 
 import exaone_ernie
-from exaone_ernie.hub_upload.quantize import HEAD, quantize, role_of
-from exaone_ernie.hub_upload.rounding import rounded
-from exaone_ernie.hub_upload.stand_in import write_stand_in
+from common import Results, parser
+from drafts import PROMPTS, trained
+from exaone_ernie.hub_upload.calibration_text import own_text
+from exaone_ernie.hub_upload.quantize import quantize
+from exaone_ernie.measure import bytes_per_token
+from llama_peer import Llama, gguf_for
 
-Rule = Callable[[Tensor], Tensor]
-ANSWER_TOKENS = 96
-QUESTIONS = [
-    "Why do ships made of steel float?",
-    "Write a Python function that merges two sorted lists.",
-    "Tell a short story about a lighthouse that runs out of oil.",
-    "How do I bake bread without yeast?",
-    "A train covers 180 km in two and a half hours. Work out its speed step by step.",
-    "What changed in Europe after the printing press arrived?",
-    "Draft a polite letter asking a landlord to repair the heating.",
-    "Explain what a database index is and when it slows things down.",
-    "Plan three days in Seoul for someone who likes museums.",
-    "How does a vaccine train the immune system?",
-    "Compare renting a home with buying one.",
-    "Write a poem about the first frost.",
-    "What should a beginner know about chess openings?",
-    "Describe how rivers shape a valley.",
-    "Write a shell script that finds the ten largest files in a folder.",
-    "Why do central banks raise interest rates?",
-]
+ANSWER_TOKENS, PROSE_PIECES, PROSE_TOKENS = 168, 4, 512
+# K-quants need a width that 256 divides.
+PEERS = {"360M": ["Q4_0"], "1.7B": ["Q4_K_M"]}
 
 
-def q4_0(weight: Tensor) -> Tensor:
-    """Plain rounding: groups of 32, each with its largest weight over -8 as a float16 scale."""
-    groups = weight.float().view(-1, 32)
-    scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
-    return ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales.half()).view(weight.shape)
+class Passage(NamedTuple):
+    ids: Tensor
+    first: int  # the first position whose prediction counts
 
 
-def searched(weight: Tensor, bits: int, group: int) -> Tensor:
-    return rounded(weight, bits, group).dense(torch.float32)
+def texts(model: Any, tokenizer: Any) -> dict[str, list[Passage]]:
+    """The model's sampled answers, and prose that people wrote: Python's language reference."""
+    prompts = [prompt for kind, prompts in PROMPTS.items() for prompt in prompts if kind != "copying"]
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    torch.manual_seed(1)
+    rows = model.generate(**inputs, do_sample=True, min_new_tokens=ANSWER_TOKENS, max_new_tokens=ANSWER_TOKENS)
+    lengths = inputs["attention_mask"].sum(1).tolist()
+    longest = sorted(topics.values(), key=len)[-PROSE_PIECES:]
+    return {
+        "answers": [Passage(ids[-ANSWER_TOKENS - n : -1], n - 1) for ids, n in zip(rows, lengths)],
+        "prose": [Passage(torch.tensor(tokenizer.encode(text[:4000])[:PROSE_TOKENS]), 0) for text in longest],
+    }
 
 
-NARROW, COARSE, WIDE = (partial(searched, bits=bits, group=group) for bits, group in ((4, 32), (4, 64), (8, 64)))
-# The rule for most matrices, and the roles that have another.
-BASELINES: dict[str, tuple[Rule, dict[str, Rule]]] = {
-    "plain rounding": (q4_0, {}),
-    "plain rounding, 8-bit head": (q4_0, {"head": WIDE}),
-}
-ALTERNATIVES: dict[str, tuple[Rule, dict[str, Rule]]] = {
-    "4-bit head": (NARROW, {}),
-    "groups of 64": (COARSE, {"head": WIDE}),
-    "8-bit q, k and v": (NARROW, {"head": WIDE, "qkv": WIDE}),
-    "8-bit attention output": (NARROW, {"head": WIDE, "output": WIDE}),
-    "8-bit dense and shared down": (NARROW, {"head": WIDE, "down": WIDE, "shared_down": WIDE}),
-}
+def predictions(logits_of: Callable[[Tensor], Tensor], passages: list[Passage]) -> list[Tensor]:
+    return [logits_of(ids)[first:].float().log_softmax(-1) for ids, first in passages]
 
 
-def answers(model: Any, folder: Path) -> dict[str, Tensor]:
+def ours(folder: Path, **options: Any) -> tuple[Callable[[Tensor], Tensor], float]:
+    model = exaone_ernie.from_pretrained(folder, **options)
+    return lambda ids: model(ids[None], use_cache=False).logits[0], bytes_per_token(model)
+
+
+def peer(path: Path) -> tuple[Callable[[Tensor], Tensor], float]:
+    llama = Llama(path, 1024)
+    return lambda ids: llama.logits(ids.tolist()), sum(int(t.n_bytes) for t in gguf.GGUFReader(path).tensors)
+
+
+def importance(folder: Path, tokenizer: Any) -> dict[str, np.ndarray]:
+    """llama.cpp's importance matrix, from the very text on which we calibrate."""
+    model, squares = exaone_ernie.from_pretrained(folder), {}
+    text = own_text(model, tokenizer)
+
+    def note(name: str, _: Any, inputs: tuple[Tensor]) -> None:
+        squares[name] = inputs[0].float().square().mean((0, 1)).numpy()
+
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(partial(note, f"{name}.weight"))
+    positions = torch.cat([torch.arange(len(document)) for document in text])
+    model.model(torch.cat(text)[None], position_ids=positions[None], use_cache=False)
+    return squares
+
+
+def compare(results: Results, work: Path, size: str, skipped: list[str]) -> None:
+    folder = trained(work, size)
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    torch.manual_seed(0)
-    ids = model.generate(**prompts, do_sample=True, min_new_tokens=ANSWER_TOKENS, max_new_tokens=ANSWER_TOKENS)
-    mask = torch.nn.functional.pad(prompts["attention_mask"], (0, ANSWER_TOKENS), value=1)
-    return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    if not (reference := Path(f"{folder}.reference.pt")).exists():
+        passages, (exact, _) = texts(exaone_ernie.from_pretrained(folder), tokenizer), ours(folder, dtype=torch.float32)
+        torch.save(
+            {kind: (list(map(tuple, text)), predictions(exact, text)) for kind, text in passages.items()}, reference
+        )
 
+    def report(label: str, logits_of: Callable[[Tensor], Tensor], size_in_bytes: float, **figures: float) -> None:
+        for kind, (passages, exact) in torch.load(reference, mmap=True).items():
+            pairs = zip(exact, predictions(logits_of, passages))
+            divergences = torch.cat([(wanted.exp() * (wanted - got)).sum(-1) for wanted, got in pairs])
+            figures |= {f"KL, {kind}": float(divergences.mean()), f"tokens, {kind}": len(divergences)}
+        results.add(f"{size}: {label}", {"MB a token": size_in_bytes / 1e6} | figures)
 
-def predictions(model: Any, text: dict[str, Tensor]) -> Tensor:
-    return model(**text, logits_to_keep=ANSWER_TOKENS, use_cache=False).logits.log_softmax(-1)
+    for label, options in {"4 bits": {}, "4 bits, fast": {"fast": True}, "8 bits": {}}.items():
+        if label not in skipped:
+            packed, start = Path(f"{folder}-{label}"), time.perf_counter()
+            timing = {}
+            if not packed.exists():
+                quantize(folder, packed, int(label[0]), **options)
+                timing["seconds"] = time.perf_counter() - start
+            report(label, *ours(packed), **timing)
+    for kind in PEERS[size]:
+        if "llama.cpp" not in skipped:
+            report(kind, *peer(gguf_for(folder, kind)))
+        if "imatrix" not in skipped:
+            report(f"{kind}, imatrix", *peer(gguf_for(folder, kind, importance(folder, tokenizer))))
 
 
 @torch.no_grad()
-def main(scratch: Path, alternatives: bool) -> None:
-    folder = write_stand_in(scratch / "stand-in")
-    model = exaone_ernie.from_pretrained(folder, dtype=torch.float32)
-    text = answers(model, folder)
-    exact = predictions(model, text)
-
-    def report(label: str, model: Any) -> None:
-        got = predictions(model, text)
-        by_answer = (exact.exp() * (exact - got)).sum(-1).mean(1)
-        error, same = by_answer.std() / len(by_answer) ** 0.5, (got.argmax(-1) == exact.argmax(-1)).float().mean()
-        print(f"{label:30} KL {by_answer.mean():.4f} +- {error:.4f}   same top token {same:.1%}", flush=True)
-
-    for bits in (8, 4):
-        packed = quantize(folder, scratch / f"{bits}-bit", bits)
-        report(f"quantize --bits {bits}", exaone_ernie.from_pretrained(packed, dtype=torch.float32))
-
-    weights = load_file(folder / "model.safetensors")
-    weights[HEAD] = weights["model.embed_tokens.weight"]
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    for label, (usual, special) in (BASELINES | ALTERNATIVES if alternatives else BASELINES).items():
-        rules = {name: special.get(role, usual) for name in weights if (role := role_of(name))}
-        model.load_state_dict(weights | {name: rule(weights[name]) for name, rule in rules.items()})
-        report(label, model)
+def main() -> None:
+    options = parser(__doc__, "quality")
+    options.add_argument("--sizes", nargs="+", default=list(PEERS))
+    options.add_argument("--skip", nargs="+", default=[], help="such as '8 bits' or imatrix")
+    arguments = options.parse_args()
+    results = Results(arguments.out)
+    for size in arguments.sizes:
+        compare(results, arguments.work, size, arguments.skip)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--alternatives", action="store_true", help="also measure other choices of what stays wide")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), options.alternatives)
+    main()
