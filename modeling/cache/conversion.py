@@ -69,6 +69,9 @@ def store_from(
         return None
     if any(int(layer.get_seq_length()) != width for layer in cache.layers):
         return None
+    is_sliding = (getattr(layer, "is_sliding", False) for layer in cache.layers)
+    if any(window and not slides for window, slides in zip(windows, is_sliding)):
+        return None  # such a layer keeps the keys that have left the window
     held = [(layer.keys[:, :, :width], layer.values[:, :, :width]) for layer in cache.layers]
     for window, (keys, values) in zip(windows, held):
         is_whole = keys.shape[2] >= min(width, window - 1 if window else width)

@@ -20,6 +20,7 @@ class Mirror(KVCache):
 
     def __init__(self, original: StaticCache, store: KeyStore) -> None:
         self.original, self.store = original, store
+        self.passed_on = store.width
         self.holds_documents = store.width > 0 and getattr(original, "holds_documents", False)
 
     @property
@@ -28,7 +29,9 @@ class Mirror(KVCache):
 
     def commit(self, width: int) -> None:
         check_room(self.original, width)
-        with all_or_nothing(self.original, self.store.width):
-            copy_columns(self.store, range(self.store.width, width), self.original.layers)
+        if self.storage.layers:  # before the first real token, the keys have no shape
+            with all_or_nothing(self.original, self.passed_on):
+                copy_columns(self.store, range(self.passed_on, width), self.original.layers)
+            self.passed_on = width
         self.original.holds_documents = self.holds_documents
         super().commit(width)

@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
@@ -20,6 +20,10 @@ LOST_KEYS = (
     "start from an empty cache"
 )
 UNMASKED = "attention_mask shows cached tokens that an earlier mask hid, and their keys are gone"
+SKIPPED = (
+    "generate() left out the keys of the padding after a row's end, and its model has changed or "
+    "gone since. Hide that padding with attention_mask, or read `layers` straight after generate()"
+)
 
 
 class Skipped(NamedTuple):
@@ -75,8 +79,8 @@ class KeyStore:
         self.spares = Spares()
         self.move: Move | None = None
         self.way_back: tuple[list[Row], Storage] | None = None
-        # Appends the keys of a row's skipped columns up to an end, if its model still exists.
-        self.compute_skipped: Callable[[KeyStore, int, int], None] | None = None
+        # Appends the keys of a row's skipped columns up to an end, and says whether it could.
+        self.compute_skipped: Callable[[KeyStore, int, int], bool] | None = None
         self.lock = threading.RLock()  # another thread may be copying the cache
 
     def __del__(self) -> None:
@@ -98,8 +102,9 @@ class KeyStore:
             if mask is not None:
                 shown = mask[index, skipped.column : end].nonzero()
                 end = skipped.column + (int(shown[-1]) + 1 if len(shown) else 0)
-            if end > skipped.column and self.compute_skipped is not None:
-                self.compute_skipped(self, index, end)
+            compute = self.compute_skipped
+            if end > skipped.column and not (compute and compute(self, index, end)):
+                raise ValueError(SKIPPED)
             row = self.rows[index]
             absent = range(max(row.columns[-1] + 1, skipped.column), self.width)
             row.masked, row.skipped = (*row.masked, *absent), None
@@ -209,7 +214,8 @@ class KeyStore:
     def __getstate__(self) -> tuple[list[Window], bool, list[Row], int, Storage]:
         """A copy, because sending a tensor to another process moves its memory."""
         twin = self.copy()
-        twin.fill_in()
+        with suppress(ValueError):  # whoever needs those keys will be told
+            twin.fill_in()
         return twin.windows, twin.keeps_past, twin.rows, twin.width, twin.storage
 
     def __setstate__(self, state: tuple[list[Window], bool, list[Row], int, Storage]) -> None:

@@ -36,6 +36,10 @@ def is_lora(module: nn.Module) -> TypeGuard["LoraLayer"]:
     return origin == PEFT_LAYERS and "lora_variant" in vars(module)
 
 
+def has_lora(model: nn.Module) -> bool:
+    return any(map(is_lora, model.modules()))
+
+
 def active_adapters(layer: "LoraLayer") -> list[Adapter]:
     if layer.disable_adapters or layer.merged:
         return []
@@ -65,11 +69,13 @@ def why_not_lora(layer: "LoraLayer") -> str | None:
     # Called while disabled, a merged layer unmerges itself.
     if (layer.disable_adapters and layer.merged) or (is_stacked and not is_lora_like_linear(layer)):
         return UNUSUAL_LORA
-    for name, dropout, down, up, _ in active_adapters(layer):
+    adapters = active_adapters(layer)
+    for name, dropout, down, up, _ in adapters:
         is_usual = type(down) is type(up) is nn.Linear and down.bias is up.bias is None
         if not is_usual or name in layer.lora_variant:
             return UNUSUAL_LORA
-        if down.weight.dtype != up.weight.dtype or up.weight.dtype not in ADAPTER_DTYPES:
+        dtypes = {down.weight.dtype, up.weight.dtype, adapters[0].up.weight.dtype}
+        if len(dtypes) > 1 or up.weight.dtype not in ADAPTER_DTYPES:
             return UNUSUAL_LORA
         is_idle = type(dropout) is nn.Dropout and not (dropout.training and dropout.p)
         if not (is_idle or type(dropout) is nn.Identity):

@@ -44,7 +44,8 @@ class SuffixDrafter(Drafter):
 
     name = "text"
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
         self.text = np.empty(0, np.int64)
         # For each token, how far the text up to it agrees with the end of the whole text.
         self.matches = np.empty(0, np.int64)
@@ -59,7 +60,9 @@ class SuffixDrafter(Drafter):
         return [_match_of(int(earlier[back]) + i) for i in range(room)]
 
     def guesses(self, input_ids: Tensor) -> Iterator[Guess]:
-        following, matched = self.text[self.source :].tolist(), int(self.matches[self.source - 1])
+        # Beside `inputs_embeds`, a prompt may hold placeholders that are no token.
+        following = self.text[self.source :].clip(0, self.vocabulary - 1).tolist()
+        matched = int(self.matches[self.source - 1])
         for i, token in enumerate(following):
             following.append(token)  # a match near the end is a loop, which goes on
             yield Guess([token], _match_of(matched + i))

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
 from ..cache.kv_cache import GENERATING, KVCache
+from ..engine.lora import has_lora
 from ..engine.plan import FINAL_STATES
 from ..hf.inputs import can_overflow, check_overflow
 from ..private import CACHE
@@ -87,6 +88,8 @@ class Loop:
             or self.cache.shown is not self.cache
             or passes.decoder.config.rope_follows_length
             or (self.cache_is_seen and (any(passes.unseen) or speculation is not None))
+            # A skipped row's keys could not be made up for once its adapter was switched.
+            or (self.cache_is_seen and len(passes.rows) > 1 and has_lora(passes.decoder))
         )
         self.pad = self._pad_token()
         self.finished = torch.zeros(len(self.input_ids), dtype=torch.bool, device=self.device)

@@ -1,7 +1,7 @@
 """Where `generate()` meets our loop. Anything unusual stays on stock's."""
 
 import copy
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -26,6 +26,7 @@ from ..cache.conversion import store_from
 from ..cache.kv_cache import GENERATING, KVCache, given_to_generate
 from ..cache.mirror import Mirror, is_plain_static
 from ..cache.stock_caches import slides_wrongly, stop_sliding
+from ..engine.lora import has_lora
 from ..engine.modules import is_patched, is_tokenwise, is_unwatched
 from ..engine.plan import Plan
 from ..hf.inputs import check_context, check_token_ids, real_columns
@@ -247,12 +248,21 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
             outputs = self._prefill(input_ids, generation_config, arguments, is_first)
             request = Request(input_ids, *rules, streamer, cache)
             passes = Passes(self, plan, cache, mask, positions)
-            passes.is_wary = not all(map(is_from_transformers, logits_processor))
+            passes.is_wary = self._may_be_edited_by(request)
             speculation = automatic_speculation(
                 passes, request.chooser, lambda: self.own_drafters(passes)
             )
             states = outputs.hidden_states if generation_config.output_hidden_states else None
             return Loop(request, passes, speculation, outputs.logits[:, -1], states).run()
+
+    def _may_be_edited_by(self, request: Request) -> bool:
+        """A caller's processor may do anything. Any code of theirs may switch adapters."""
+        if any(_package_of(rule) != "transformers" for rule in request.processors):
+            return True
+        callbacks = filter(None, [*request.criteria, request.streamer])
+        return bool(
+            set(map(_package_of, callbacks)) - {"transformers", "exaone_ernie"}
+        ) and has_lora(self)
 
     # Drafts
 
@@ -354,5 +364,6 @@ def _alias(module: PreTrainedModel) -> PreTrainedModel:
     return alias
 
 
-def is_from_transformers(rule: object) -> bool:
-    return type(rule).__module__.startswith("transformers.")
+def _package_of(rule: object) -> str:
+    origin = rule.func if isinstance(rule, partial) else type(rule)
+    return str(getattr(origin, "__module__", "")).partition(".")[0]

@@ -1,8 +1,6 @@
 """Takes more tokens through a model whose cache holds the prompt."""
 
-import weakref
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,15 +8,15 @@ from torch import Tensor
 from ..cache.context import OwnContext
 from ..cache.documents import latest
 from ..cache.kv_cache import KVCache
-from ..cache.pieces import Padding, Piece, in_chunks
-from ..cache.store import KeyStore, Skipped
+from ..cache.pieces import Padding, Piece
+from ..cache.store import Skipped
 from ..engine.plan import FINAL_STATES, Plan
 from ..engine.step import Pass, Records
 from ..hf.batch import tie_last_states
-from ..hf.decoder import Decoder
 from ..hf.tasks import CausalLM
 from ..layers.attention import angles_at
 from ..ops.spans import sent
+from .padding_keys import PaddingKeys, embedded
 
 ANGLES_AHEAD = 64
 HiddenStates = tuple[Tensor | None, ...]
@@ -35,6 +33,7 @@ class Passes:
         self.rows = list(range(len(self.store.rows)))  # those that still go through the model
         self.index: Tensor | None = None  # the same, unless that is all of them
         self.is_wary = False  # whether the caller's code may change the model between passes
+        self.padding_keys: PaddingKeys | None = None
         self.recorded: list[str] = []  # what to keep of each pass
         self.records: Records = {}  # of the latest, each [rows, tokens, width]
 
@@ -55,7 +54,8 @@ class Passes:
 
     def skip_rows(self, rows: set[int], pad: int) -> None:
         """From here on they hold `pad`, whose keys are computed only if a later call sees them."""
-        self.store.compute_skipped = partial(_compute_skipped, weakref.ref(self.decoder))
+        self.padding_keys = self.padding_keys or PaddingKeys(self.decoder)
+        self.store.compute_skipped = self.padding_keys.compute
         for row in rows:
             position = int(self.first_positions[row]) + self.store.width - self.prompt
             self.store.rows[row].skipped = Skipped(self.store.width, position, pad)
@@ -98,7 +98,7 @@ class Passes:
         return x, self._angles(start - self.prompt, count), OwnContext(self.store, pieces)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return _embedded(self.decoder, tokens)
+        return embedded(self.decoder, tokens)
 
     def _angles(self, offset: int, count: int) -> Tensor:
         if not self.angles_from <= offset <= self.angles_from + self.angles.shape[1] - count:
@@ -112,23 +112,3 @@ class Passes:
         if self.index is not None:
             angles = angles[self.index.to(angles.device)]
         return angles.flatten(0, 1)[None]
-
-
-def _embedded(decoder: Decoder, tokens: Tensor) -> Tensor:
-    weight = next(decoder.embed_tokens.parameters())
-    device = tokens.device if weight.is_meta else weight.device
-    return decoder.embed_tokens(tokens.to(device, non_blocking=device.type == "cuda"))
-
-
-@torch.no_grad()
-def _compute_skipped(model: weakref.ref[Decoder], store: KeyStore, row: int, end: int) -> None:
-    skipped, nothing = store.rows[row].skipped, torch.empty(0, dtype=torch.long, device="cpu")
-    if (decoder := model()) is None or skipped is None:
-        return
-    x = _embedded(decoder, torch.tensor([[skipped.token]], device="cpu"))
-    plan, whole = decoder.plan(x), Piece(row, range(skipped.column, end), len(store.rows[row]))
-    for (piece,) in in_chunks([whole], plan.make_ops.prefill_chunk):
-        positions = torch.tensor([piece.columns], device="cpu") - skipped.column + skipped.position
-        angles = angles_at(decoder.rotary_emb, positions, x.device)
-        work = Pass(OwnContext(store, [piece]), nothing)
-        plan.run(x.repeat(1, len(piece.columns), 1), angles, work)

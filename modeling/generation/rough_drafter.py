@@ -53,6 +53,7 @@ class RoughCopy:
         self.nbytes = sum(matrix.nbytes for matrix in (*self.sources, head.data))
         self.probes = [m.view(-1)[:: m.numel() // 13 + 1] for m in (*self.sources, head.data)]
         self.sample = torch.cat(self.probes)
+        self.addresses = self._addresses(head)
         self.seconds = 0.0  # spent on decoding without the copy
         self.copies: dict[int, RoughMatrix] = {}
         self.rough_head: RoughMatrix | None = None
@@ -61,8 +62,12 @@ class RoughCopy:
 
     def is_of(self, head: Matrix) -> bool:
         """A few weights of each matrix tell whether training or a merge has changed them."""
-        is_same_head = (head.addresses, head.rows) == (self.head.addresses, self.head.rows)
-        return is_same_head and torch.equal(torch.cat(self.probes), self.sample)
+        is_in_place = self._addresses(head) == self.addresses and head.rows == self.head.rows
+        return is_in_place and torch.equal(torch.cat(self.probes), self.sample)
+
+    def _addresses(self, head: Matrix) -> list[int]:
+        """Views follow their storage when it moves, so only numbers can tell that it has."""
+        return [matrix.data_ptr() for matrix in (*self.sources, head.data)]
 
     def grow(self, seconds: float) -> None:
         """Note that a round took so long. Once the copy is due, spend as long again on it."""

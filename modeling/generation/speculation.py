@@ -133,5 +133,5 @@ def automatic_speculation(
         )
     if known.controller.is_exact is False:
         return None
-    drafters = SuffixDrafter(), RoughDrafter(known.copy, passes, plan, choose), *own_drafters()
-    return Speculation(passes, drafters, known.controller)
+    drafters = SuffixDrafter(decoder.vocabulary), RoughDrafter(known.copy, passes, plan, choose)
+    return Speculation(passes, (*drafters, *own_drafters()), known.controller)

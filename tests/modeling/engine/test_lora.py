@@ -1,5 +1,8 @@
 """An unmerged LoRA runs on the kernels, inside the recorded step, and gives PEFT's own result."""
 
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -95,6 +98,48 @@ def test_it_follows_changes_between_calls(checkpoint, change):
         assert model.last_backend.reason.endswith(reason)
     else:
         assert_recorded(model)
+
+
+@pytest.mark.parametrize("route", ["criterion", "streamer"])
+def test_a_callback_that_switches_the_adapter_acts_from_the_next_token(checkpoint, route):
+    def switched(model):
+        calls = count()
+
+        def switch(*_, **__):
+            if next(calls) == 3:
+                model.base_model.disable_adapter_layers()
+            return torch.tensor([False])
+
+        streamer = SimpleNamespace(put=switch, end=list)
+        options = {"stopping_criteria": [switch]} if route == "criterion" else {"streamer": streamer}
+        return greedy(model.get_base_model(), IDS[:1], **options)
+
+    models = [adapted(load(checkpoint(ERNIE)), target_modules="all-linear") for load in (ours, stock)]
+    steady = greedy(models[0].get_base_model(), IDS[:1])
+    got, wanted = map(switched, models)
+    assert torch.equal(got, wanted) and not torch.equal(got, steady)
+
+
+def test_a_finished_rows_keys_are_those_of_the_adapter_that_was_on(checkpoint):
+    keys = []
+    for load in (ours, stock):
+        model = adapted(load(checkpoint(ERNIE)), target_modules="all-linear")
+        end = int(greedy(model.get_base_model(), **BATCH)[0, -20])
+        out = greedy(model.get_base_model(), **BATCH, eos_token_id=end, return_dict_in_generate=True)
+        with model.disable_adapter():
+            keys.append(out.past_key_values.layers[-1].keys[0])
+    assert out.sequences[0, -3] == 0
+    assert_exact(*keys)
+
+
+def test_adapters_of_two_dtypes_slow_only_their_layers(checkpoint, said):
+    model, peer = pair(checkpoint, "dense")
+    for wrapper in (model, peer):
+        second_adapter(wrapper, ["default", "second"])
+        for table in (first_layer(wrapper).lora_A, first_layer(wrapper).lora_B):
+            table.second.half()
+    torch.testing.assert_close(model(IDS).logits, peer(IDS).logits, atol=0.02, rtol=0)  # float16's rounding
+    assert model.last_backend.kernels == "numba" and len(said) == 1 and "layers.0.self_attn.q_proj" in said[0]
 
 
 def test_dora_is_left_to_peft_and_says_what_to_do(checkpoint, said):

@@ -62,7 +62,7 @@ def eager(monkeypatch):
 
 
 def only(monkeypatch, drafter):
-    monkeypatch.setattr(speculation, "SuffixDrafter", lambda: drafter)
+    monkeypatch.setattr(speculation, "SuffixDrafter", lambda _: drafter)
     monkeypatch.setattr(rough_drafter, "SECONDS_TO_REPAY", float("inf"))
 
 
@@ -156,13 +156,20 @@ def test_a_stop_string_in_the_middle_of_a_copied_passage(stand_in, eager):
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 5))
 def test_the_text_drafter_continues_the_latest_longest_match(text, stride):
-    drafter = SuffixDrafter()
+    drafter = SuffixDrafter(VOCAB)
     for end in range(1, len(text) + 1, stride):
         ids, seen = torch.tensor([text[:end]]), text[:end]
         matches = [(n, i) for i in range(1, end) for n in range(1, min(i, 24) + 1) if seen[i - n : i] == seen[-n:]]
         assert bool(drafter.outlook(ids, 3)) == bool(matches)
         if matches and max(matches)[0] < 24:
             assert next(drafter.guesses(ids)).tokens == [seen[max(matches)[1]]]
+
+
+def test_placeholders_in_the_prompt_are_not_drafted(checkpoint, eager):
+    model, ids = ours(checkpoint(ERNIE)), torch.tensor([[5, -200, 6, 9999, 7]])
+    options = {"inputs_embeds": model.get_input_embeddings()(tokens(1, 5)), "suppress_tokens": range(7, VOCAB)}
+    got = greedy(model, ids, 12, bad_words_ids=[[n] for n in range(5)], **options)
+    assert got.shape == (1, 17) and set(got[0, 5:].tolist()) <= {5, 6}
 
 
 def test_the_controller_backs_off_and_later_tries_again():
@@ -183,11 +190,11 @@ def test_the_controller_backs_off_and_later_tries_again():
 
 def test_the_controller_drafts_less_where_checking_is_dear():
     controller, evidence = Controller(8), [Evidence("kind", 0.8)] * 7
-    before = controller.best_length(SuffixDrafter(), (), evidence)[1]
+    before = controller.best_length(SuffixDrafter(VOCAB), (), evidence)[1]
     for _ in range(40):
         for count in range(1, 9):
             controller.note_pass(count, float(count))
-    assert before > 3 and controller.best_length(SuffixDrafter(), (), evidence)[1] == 0
+    assert before > 3 and controller.best_length(SuffixDrafter(VOCAB), (), evidence)[1] == 0
 
 
 def test_drafts_stop_if_a_check_rounds_differently(checkpoint, monkeypatch, eager, said):
@@ -211,6 +218,7 @@ def test_the_copy_is_small_private_and_goes_when_the_weights_change(checkpoint, 
 
     changes = [
         lambda: (model.model.layers[1].mlp.up_proj.weight.mul_(1.1), greedy(model, tokens(1, 5), 1)),
+        lambda: ([weight.share_memory_() for weight in model.parameters()], greedy(model, tokens(1, 5), 1)),
         lambda: model.to(torch.bfloat16),
         lambda: model.set_drafts(False),
     ]

@@ -207,12 +207,39 @@ def test_finished_rows_stop_costing_though_the_cache_is_kept(checkpoint, passes,
     assert_exact(got, model(ids, attention_mask=mask, use_cache=False).logits[:, -1])
 
 
-def test_a_kept_cache_does_not_keep_its_model(checkpoint):
-    first = first_turn(ours(checkpoint(ERNIE)))
-    gc.collect()
-    with pytest.raises(ValueError, match="their keys are gone"):
-        mask = torch.cat([BATCH["attention_mask"], torch.ones_like(first.sequences[:, 21:])], 1)
-        ours(checkpoint(ERNIE))(first.sequences[:, -1:], attention_mask=mask, past_key_values=first.past_key_values)
+@pytest.mark.parametrize("use", ["as it is", "read", "pickled"])
+@pytest.mark.parametrize("change", ["gone", "trained", "hooked"])
+def test_skipped_keys_never_come_from_another_model(checkpoint, change, use):
+    first = first_turn(model := ours(checkpoint(ERNIE)))
+    if change == "gone":
+        model = ours(checkpoint(ERNIE))
+        gc.collect()
+    elif change == "trained":
+        model.model.layers[0].self_attn.k_proj.weight.data.mul_(1.1)
+    else:
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    mask = torch.cat([BATCH["attention_mask"], torch.ones_like(first.sequences[:, 21:])], 1)
+    with pytest.raises(ValueError, match="has changed or gone"):
+        model(first.sequences[:, -1:], attention_mask=mask, past_key_values=USES[use](first.past_key_values))
+
+
+def test_chunks_of_nothing_but_padding_reach_a_static_cache(checkpoint):
+    mask, keys = torch.arange(16)[None] >= 8, []
+    for model in (ours(checkpoint(ERNIE)), stock(checkpoint(ERNIE))):
+        cache = StaticCache(model.config, 30)
+        greedy(model, tokens(1, 16), 4, attention_mask=mask.long(), past_key_values=cache, prefill_chunk_size=4)
+        assert cache.get_seq_length() == 19
+        keys.append(cache.layers[-1].keys[:, :, 8:])
+    assert_exact(*keys)
+
+
+def test_a_cache_that_keeps_its_whole_past_can_still_be_cropped(checkpoint):
+    model, peer, ids = ours(checkpoint(HYBRID)), stock(checkpoint(HYBRID)), tokens(1, 40)
+    cache = peer(ids[:, :30], past_key_values=DynamicCache()).past_key_values
+    greedy(model, ids, 4, past_key_values=cache)
+    assert cache.layers
+    cache.crop(-23)
+    assert_exact(model(ids[:, 20:], past_key_values=cache).logits, peer(ids).logits[:, 20:])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
