@@ -12,6 +12,7 @@ REASONING, CONTENT, TOOL_CALLS = "reasoning_content", "content", "tool_calls"
 END_OF_REASONING = "</think>"
 # Bytes that make no character are given up on after so many tokens.
 MOST_PENDING = 8
+PARSING_STRIDE = 32
 
 
 class Piece(NamedTuple):
@@ -67,7 +68,10 @@ class StopStrings:
 
 
 class Reply:
-    """Without `is_chat`, or in a format that nobody has described, all of it is content."""
+    """Without `is_chat`, or in a format that nobody has described, all of it is content.
+
+    Stop strings end the content, and are no matter in the reasoning or in a call.
+    """
 
     def __init__(
         self,
@@ -75,44 +79,59 @@ class Reply:
         prompt: Sequence[int],
         stop: Sequence[str] = (),
         is_chat: bool = True,
+        has_tools: bool = True,
     ) -> None:
         self.characters = Characters(tokenizer, () if is_chat else prompt[-1:])
         self.stops, self.parser = StopStrings(stop), None
         self.is_reasoning, self.latest = False, ""  # the parser knows it only some tokens later
+        self.unparsed, self.undecided = "", 0  # text, and how much the parser is holding back
         self.message: Json = {"role": "assistant", CONTENT: ""}
         template = getattr(tokenizer, "response_template", None)
         if is_chat and (template := template or response_template(tokenizer.chat_template)):
+            fields = {k: v for k, v in template["fields"].items() if has_tools or k != TOOL_CALLS}
             prefix = tokenizer.decode(prompt)
-            self.parser = tokenizer.get_response_parser(template, prefix=prefix)
+            self.parser = tokenizer.get_response_parser(
+                template | {"fields": fields}, prefix=prefix
+            )
             self.is_reasoning = prefix.rstrip().endswith("<think>")
 
     def feed(self, token: int) -> list[Piece]:
-        text = self.stops.feed(self.characters.feed(token))
+        text = self.characters.feed(token)
         if self.is_reasoning:
             self.latest = self.latest[-len(END_OF_REASONING) :] + text
             self.is_reasoning = END_OF_REASONING not in self.latest
-        return self._parsed(text)
+        self.unparsed += text
+        # The parser reads all that it holds back again, which for a long call would be quadratic.
+        return self._parse() if len(self.unparsed) >= self.undecided // PARSING_STRIDE else []
 
     def finish(self) -> list[Piece]:
-        text = "" if self.stops.is_met else self.stops.feed(self.characters.finish())
-        pieces = self._parsed(text + self.stops.held)
-        return pieces + (list(self._pieces(self.parser.finalize()[1])) if self.parser else [])
-
-    def _parsed(self, text: str) -> list[Piece]:
+        self.unparsed += self.characters.finish()
+        pieces = self._parse()
         if self.parser is not None:
-            return list(self._pieces(self.parser.feed(text)))
-        self.message[CONTENT] += text
-        return [Piece(CONTENT, text)] if text else []
+            pieces += self._pieces(self.parser.finalize()[1])
+        return pieces + self._text(CONTENT, self.stops.held)
+
+    def _parse(self) -> list[Piece]:
+        text, self.unparsed = self.unparsed, ""
+        if self.parser is None:
+            return [] if self.stops.is_met else self._text(CONTENT, self.stops.feed(text))
+        events = self.parser.feed(text)
+        self.undecided = 0 if events else self.undecided + len(text)
+        return list(self._pieces(events))
 
     def _pieces(self, events: list[Json]) -> Iterator[Piece]:
         for event in events:
             field = REASONING if event["field"] == "thinking" else event["field"]
+            if self.stops.is_met:
+                return
             if field == TOOL_CALLS and event["type"] == "region_close":
-                for call in (
-                    event["value"] if isinstance(event["value"], list) else [event["value"]]
-                ):
-                    self.message.setdefault(field, []).append(call)
-                    yield Piece(field, call)
+                calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
+                self.message.setdefault(field, []).extend(calls)
+                yield from (Piece(field, call) for call in calls)
             elif field in (REASONING, CONTENT) and event["type"] == "region_chunk":
-                self.message[field] = self.message.get(field, "") + event["text"]
-                yield Piece(field, event["text"])
+                text = self.stops.feed(event["text"]) if field == CONTENT else event["text"]
+                yield from self._text(field, text)
+
+    def _text(self, field: str, text: str) -> list[Piece]:
+        self.message[field] = self.message.get(field, "") + text
+        return [Piece(field, text)] if text else []

@@ -45,7 +45,7 @@ def run(command: list[str], seconds: float) -> dict[str, object]:
     figures = {key: value for line in lines if line.startswith('{"') for key, value in json.loads(line).items()}
     log = [line for line in lines if not line.startswith('{"')]
     warnings = [line for line in log if "exaone-ernie:" in line]
-    return figures | {"ending": ending, "log": warnings + log[-1:] if ending == "done" else log[-LOG_LINES :]}
+    return figures | {"ending": ending, "log": warnings + log[-1:] if ending == "done" else log[-LOG_LINES:]}
 
 
 def tests(selection: str) -> list[str]:

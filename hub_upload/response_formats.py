@@ -13,19 +13,29 @@ VALUE = (
     rf"|\[(?:{ITEM}(?:,{ITEM})*+|{SPACE})\]|\{{(?:{MEMBER}(?:,{MEMBER})*+|{SPACE})\}})"
 )
 NAME = f'{SPACE}"name"{SPACE}:{SPACE}{STRING}{SPACE}'
-ARGUMENTS = f'{SPACE}"arguments"{SPACE}:{ITEM}'
+ARGUMENTS = rf'{SPACE}"arguments"{SPACE}:{SPACE}(?=\{{){ITEM}'
 CALL = rf"{SPACE}\{{(?:{NAME},{ARGUMENTS}|{ARGUMENTS},{NAME})\}}{SPACE}"
 
 TOOL_CALLS: Json = {
     "open_pattern": rf"\s*<tool_call>(?={CALL}</tool_call>)(?(DEFINE){VALUE})",
-    "close_pattern": r"</tool_call>\s*",
+    "close_pattern": r"</tool_call>(?:\s*\Z)?",
     "content": "json",
     "repeats": True,
     "transform": {"type": "function", "function": "{content}"},
 }
 
 
-REASONING_FIELD: Json = {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"}
+def _ending(marks: str) -> str:
+    """Only padding may follow: in the middle of an answer, `</s>` closes an HTML element."""
+    return rf"(?:{marks})(?:{marks}|\[PAD\]|<unk>|<pad>|\s)*+\Z"
+
+
+EXAONE_END = _ending(r"\[\|endofturn\|\]")
+ERNIE_END = _ending(r"<\|im_end\|>|<\|end_of_sentence\|>|</s>")
+
+
+def _reasoning(end: str) -> Json:
+    return {"open_pattern": r"\A\s*<think>\s*", "close_pattern": rf"\s*(?:</think>\s*|{end})"}
 
 
 def _template(start: str, marks: str, **fields: Json) -> Json:
@@ -43,20 +53,19 @@ def _template(start: str, marks: str, **fields: Json) -> Json:
     }
 
 
-ERNIE_END = r"<\|im_end\|>|<\|end_of_sentence\|>|</s>"
 # By the marks that a chat template of that format contains.
 FORMATS: dict[tuple[str, ...], Json] = {
     ("[|assistant|]", "[|endofturn|]", "<think>"): _template(
         "[|assistant|]\n",
-        r"\s*\[\|endofturn\|\]\s*",
-        reasoning_content=REASONING_FIELD,
+        rf"\s*{EXAONE_END}",
+        reasoning_content=_reasoning(EXAONE_END),
         tool_calls=TOOL_CALLS,
     ),
     ("<|im_start|>", "<think>", "<response>"): _template(
         "<|im_start|>assistant\n",
-        r"(?<=</think>\s*)<response>\n?"
-        rf"|\s*</response>\s*(?=<tool_call>|{ERNIE_END}|\Z)|\s*(?:{ERNIE_END})\s*",
-        reasoning_content=REASONING_FIELD,
+        r"(?<=</think>\s*|</tool_call>)\s*<response>\n?"
+        rf"|\s*</response>\s*(?=<tool_call>|{ERNIE_END}|\Z)|\s*{ERNIE_END}",
+        reasoning_content=_reasoning(ERNIE_END),
         tool_calls=TOOL_CALLS,
     ),
     ("User: ", "Assistant: ", "<|end_of_sentence|>"): _template("Assistant: ", ERNIE_END),

@@ -53,8 +53,14 @@ class Admission:
             prompt,
             most,
             self.ends,
-            Choosing(request, worker.defaults, grammar, worker.device),
-            Reply(worker.tokenizer, prompt, request.stop_strings, is_chat=bool(chat)),
+            Choosing(request, worker.defaults, grammar, self.ends, worker.device),
+            Reply(
+                worker.tokenizer,
+                prompt,
+                request.stop_strings,
+                bool(chat),
+                bool(chat and chat.offered),
+            ),
             must_call=bool(chat and chat.must_call),
             calls_once=bool(chat and chat.parallel_tool_calls is False),
         )
@@ -69,22 +75,15 @@ class Admission:
             raise self._too_long(f"{characters} characters")
 
     def _text(self, request: TextRequest) -> list[int]:
-        given = request.prompt
-        prompt = (
-            given[0]
-            if isinstance(given, list) and given and not isinstance(given[0], int)
-            else given
-        )
-        if not isinstance(prompt, str):
-            return list(map(int, prompt))  # type: ignore[arg-type]
-        self._check_length(len(prompt))
-        return self.tokenizer.encode(prompt)
+        if not isinstance(request.prompt, str):
+            return request.prompt
+        self._check_length(len(request.prompt))
+        return self.tokenizer.encode(request.prompt)
 
     def _chat(self, request: ChatRequest) -> list[int]:
         if not self.tokenizer.chat_template:
             raise Refusal(400, "this model has no chat template; use /v1/completions")
-        tools = [tool.model_dump(exclude_none=True) for tool in request.tools or ()]
-        tools = [] if request.tool_choice == "none" else tools
+        tools = [tool.model_dump(exclude_none=True) for tool in request.offered]
         template = self.tokenizer.get_chat_template(tools=tools or None)
         if tools and "tools" not in template and not request.must_call:
             raise Refusal(400, "this model's chat template takes no tools", "tools")

@@ -48,13 +48,14 @@ class Choosing:
         request: Request,
         defaults: GenerationConfig,
         grammar: LLMatcher | None,
+        ends: list[int],
         device: torch.device,
     ) -> None:
         def setting(name: str, neutral: float) -> float:
             values = getattr(request, name), getattr(defaults, name), neutral
             return next(value for value in values if value is not None)
 
-        self.request, self.grammar, self.device = request, grammar, device
+        self.request, self.grammar, self.ends, self.device = request, grammar, ends, device
         temperature, top_k = setting("temperature", 1.0), int(setting("top_k", 0))
         self.do_sample = temperature >= COLDEST
         self.processors: list[LogitsProcessor] = []
@@ -99,6 +100,8 @@ class Choosing:
                 request.presence_penalty or 0
             )
         grammar = None if is_reasoning else self.grammar
+        if self.grammar and is_reasoning:  # the answer is still to come
+            scores[self.ends] = -torch.inf
         if grammar:
             bits = np.frombuffer(grammar.compute_bitmask(), np.uint8)
             allowed = np.unpackbits(bits, count=len(scores), bitorder="little")

@@ -38,6 +38,10 @@ class Job:
     def text(self) -> list[int]:
         return self.prompt + self.answer
 
+    @property
+    def unread(self) -> int:
+        return len(self.prompt) + len(self.answer) - len(self.prefix.tokens)
+
     def take(self, token: int) -> None:
         self.answer.append(token)
         is_end = token in self.ends
@@ -50,6 +54,10 @@ class Job:
         if reason:
             self.is_done = True
             pieces += self.reply.finish()
+            reason = "stop" if self.reply.stops.is_met else reason
+        fields = [piece.field for piece in pieces]
+        if self.calls_once and TOOL_CALLS in fields:
+            del pieces[fields.index(TOOL_CALLS) + 1 :]
         if self.must_call:
             pieces = [piece for piece in pieces if piece.field != CONTENT]
             pieces += self._forced_call(is_end) if reason else []

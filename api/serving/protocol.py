@@ -1,13 +1,13 @@
 """What a request may hold. Whatever else it holds is refused by name."""
 
-import json
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import from_json
 
 from ..configuration.configuration_common import Json
 
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
+StopString = Annotated[str, Field(max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 MOST_LOGPROBS = 20
 
@@ -61,10 +61,14 @@ class Request(Strict):
     user: str | None = None
     metadata: Json | None = None
     store: bool | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    modalities: list[Literal["text"]] | None = None
 
     @property
     def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
 
     @property
     def alternatives(self) -> int | None:
@@ -81,13 +85,20 @@ class Request(Strict):
 
 
 class TextRequest(Request):
-    prompt: (
-        str | list[int] | Annotated[list[str] | list[list[int]], Field(min_length=1, max_length=1)]
-    )
+    prompt: str | list[int]
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     echo: Literal[False] | None = None
     best_of: Literal[1] | None = None
     suffix: None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_prompt(cls, given: object) -> object:
+        if not (isinstance(given, list) and given and isinstance(given[0], str | list)):
+            return given
+        if len(given) > 1:
+            raise ValueError("send one prompt in each request; requests are batched")
+        return given[0]
 
     @property
     def alternatives(self) -> int | None:
@@ -128,7 +139,7 @@ class Message(BaseModel):
             call["type"], function = "function", call["function"]
             if isinstance(function["arguments"], str):
                 try:
-                    function["arguments"] = json.loads(function["arguments"] or "{}")
+                    function["arguments"] = from_json(function["arguments"] or "{}")
                 except ValueError:
                     reason = f"the arguments of a call to {function['name']} are not JSON"
                     raise Refusal(400, reason, "messages") from None
@@ -172,12 +183,20 @@ class ChatRequest(Request):
         return None if self.reasoning_effort is None else self.reasoning_effort != "none"
 
     @property
+    def offered(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools or []
+
+    @property
     def must_call(self) -> bool:
         return self.tool_choice == "required" or isinstance(self.tool_choice, Tool)
 
     def answer_schema(self) -> Json | None:
         if not self.must_call:
-            return super().answer_schema()
+            schema = super().answer_schema()
+            if schema is not None and self.offered:
+                reason = 'response_format leaves no room for a call; set tool_choice to "none"'
+                raise Refusal(400, reason, "response_format")
+            return schema
         functions = [tool.function for tool in self.tools or ()]
         if isinstance(self.tool_choice, Tool):
             functions = [f for f in functions if f.name == self.tool_choice.function.name]

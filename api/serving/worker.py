@@ -4,7 +4,9 @@ transformers' continuous batching would cost a lone client its drafts, and has n
 for each request.
 """
 
+import math
 import threading
+import time
 from collections import deque
 from contextlib import nullcontext
 from functools import partial
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..modeling.cache.kv_cache import KVCache
 from ..modeling.checkpoint.memory import available_memory
 from ..modeling.private import CACHE, logger
 from .jobs import Job
@@ -23,6 +26,8 @@ from .protocol import Refusal
 MOST_ROWS, MOST_WAITING = 16, 64
 # A request joins a batch if there is room for so many more tokens in every row.
 USUAL_ANSWER = 512
+# A long prompt is read so many tokens at a time, in turns with the answers that are under way.
+SLICES = {"cpu": 512, "cuda": 8192}
 # Shares of the memory that is free once the model is loaded. A batch's keys exist twice while it
 # is regrouped.
 BATCH_SHARE, PREFIX_SHARE, MOST_PREFIX_BYTES = 0.3, 0.1, 1 << 30
@@ -41,6 +46,8 @@ class Worker:
         self.most_slots = int(BATCH_SHARE * free / (token_size * model.dtype.itemsize))
         self.context = min(config.context_limit, self.most_slots)
         self.prefixes = Prefixes(int(min(PREFIX_SHARE * free, MOST_PREFIX_BYTES)), self.windows)
+        self.slice = SLICES.get(self.device.type, SLICES["cpu"])
+        self.turn_end = math.inf
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.change, self.is_closed = threading.Condition(), False
@@ -81,11 +88,10 @@ class Worker:
                 for job in newcomers:
                     job.prefix = self.prefixes.best_for(job.text)
                     job.cached_tokens = job.cached_tokens if job.answer else len(job.prefix.tokens)
-                if self.running:
-                    self._generate(self.running)
+                self._take_turns()
             except Exception as error:  # the others go on, and read their texts again
                 logger.exception("exaone-ernie: generation failed")
-                for job in [job for job in newcomers if not job.answer] or self.running:
+                for job in [job for job in self.running if not job.answer] or self.running:
                     job.fail(error)
             self.running = [job for job in self.running if not job.is_done]
 
@@ -101,11 +107,32 @@ class Worker:
         lengths = (len(job.prompt) + min(len(job.answer) + growth, job.most_tokens) for job in jobs)
         return len(jobs) * max(lengths) <= self.most_slots
 
-    def _generate(self, jobs: list[Job]) -> None:
-        """Until a job can join, half of them are done, or their memory is used up."""
+    def _take_turns(self) -> None:
+        """One slice of a long prompt, and then as much time for the answers."""
+        start = time.monotonic()
+        if readers := [job for job in self.running if job.unread > self.slice]:
+            self._read_slice(readers[0])
+        ready = [job for job in self.running if job.unread <= self.slice and not job.is_done]
+        now = time.monotonic()
+        self.turn_end = now + (now - start) if len(ready) < len(self.running) else math.inf
+        if ready:
+            self._generate(ready)
+
+    def _cache_of(self, jobs: list[Job]) -> KVCache:
         like = torch.empty(0, dtype=self.model.dtype, device=self.device)
         spares = self.model.model.plan(like).spares()
-        cache = cache_of([job.prefix for job in jobs], self.windows, spares)
+        return cache_of([job.prefix for job in jobs], self.windows, spares)
+
+    def _read_slice(self, job: Job) -> None:
+        cache, start = self._cache_of([job]), len(job.prefix.tokens)
+        ids = torch.tensor([job.text[start : start + self.slice]], device=self.device)
+        self.model.model(ids, use_cache=True, **{CACHE: cache})
+        job.prefix = Prefix.of(cache.store, 0, job.text)
+        self.prefixes.add(job.prefix)
+
+    def _generate(self, jobs: list[Job]) -> None:
+        """Until a job can join, half of them are done, or their memory or their turn is used up."""
+        cache = self._cache_of(jobs)
         texts = [(torch.tensor(job.text), len(job.prefix.tokens)) for job in jobs]
         known, new = zip(*((text[:length], text[length:]) for text, length in texts))
         pad = partial(pad_sequence, batch_first=True, padding_value=-1, padding_side="left")
@@ -123,7 +150,7 @@ class Worker:
                 do_sample=is_alone and first.do_sample,
                 **({"top_k": 0} if is_alone and first.do_sample else {}),
                 logits_processor=first.processors if is_alone else [partial(_choose_each, jobs)],
-                stopping_criteria=[partial(self._take_tokens, jobs)],
+                stopping_criteria=[partial(self._take_tokens, jobs, cache)],
                 **{CACHE: cache},
             )
         for index, job in enumerate(jobs):
@@ -133,16 +160,21 @@ class Worker:
             else:
                 job.prefix = prefix
 
-    def _take_tokens(self, jobs: list[Job], ids: Tensor, scores: object, **_: object) -> Tensor:
-        for job, token in zip(jobs, ids[:, -1].tolist()):
+    def _take_tokens(
+        self, jobs: list[Job], cache: KVCache, ids: Tensor, scores: object, **_: object
+    ) -> Tensor:
+        for index, (job, token) in enumerate(zip(jobs, ids[:, -1].tolist())):
             try:
                 if not job.is_done:
                     job.take(token)
             except Exception as error:
                 job.fail(error)
+            if job.is_done and cache.store.rows[index].pin is None:
+                cache.store.pin([index])  # or what pads the row would push its window away
         is_thin = 2 * sum(job.is_done for job in jobs) >= len(jobs)
-        is_full = len(jobs) > 1 and not self._has_room(jobs, 1)
-        must_regroup = is_thin or is_full or self.is_closed or self._next_fits()
+        is_full = len(self.running) > 1 and not self._has_room(self.running, 1)
+        is_over = self.is_closed or time.monotonic() > self.turn_end
+        must_regroup = is_thin or is_full or is_over or self._next_fits()
         return ids.new_full((len(ids),), must_regroup, dtype=torch.bool)
 
 

@@ -60,6 +60,25 @@ def test_a_stop_string_is_cut_off_and_a_false_start_is_not():
         assert reply.message["content"] == wanted
 
 
+def test_a_stop_string_spares_the_reasoning():
+    tokenizer = make_tokenizer(EXAONE_CHAT)
+    reply = Reply(tokenizer, prompt_of(tokenizer, True), ["\n\n"])
+    for token in tokenizer.encode("One.\n\nTwo.\n</think>\n\nYes.\n\nBut"):
+        reply.feed(token)
+    reply.finish()
+    assert parts(reply.message) == ("One.\n\nTwo.", "Yes.", [])
+
+
+def test_a_long_call_is_not_parsed_again_at_every_token():
+    tokenizer, call = make_tokenizer(EXAONE_CHAT), {"name": "write", "arguments": {"text": "a>b " * 5000}}
+    reply, feeds = Reply(tokenizer, prompt_of(tokenizer, False)), []
+    feed, reply.parser.feed = reply.parser.feed, lambda text: feeds.append(text) or feed(text)
+    for token in tokenizer.encode(f"<tool_call>{json.dumps(call)}</tool_call>"):
+        reply.feed(token)
+    reply.finish()
+    assert parts(reply.message) == ("", "", [call]) and len(feeds) < 300
+
+
 def test_build_keeps_the_sources_own_template_and_adds_none_to_an_unknown_format(checkpoint, tmp_path):
     own = {"start_anchor": "x", "fields": {"content": {}}}
     edit_json(

@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 import torch
-from formats import EXAONE_CHAT, SCRIPTS
+from formats import CALL, EXAONE_CHAT, SCRIPTS
 from mock_hub import make_tokenizer, refusal
 from server import NAME, serving, wait_until
 from tiny import ERNIE, HYBRID, greedy, ours, stock, tokens
@@ -97,8 +97,11 @@ def test_stop_strings_lengths_and_biases(trained):
     client, worker = trained
     assert chat(client, stop=["ris"]).choices[0].message.content.endswith("is Pa")
     assert chat(client, max_completion_tokens=2).choices[0].finish_reason == "length"
+    assert "Paris" in chat(client, stop=[""], service_tier="auto", modalities=["text"]).choices[0].message.content
+    with pytest.raises(openai.BadRequestError, match="one prompt in each request"):
+        complete(client, ["a", "b"])
     (paris,) = worker.tokenizer.encode(" Paris")
-    assert complete(client, "The capital of France is", max_tokens=1).choices[0].text == " Paris"
+    assert complete(client, ["The capital of France is"], max_tokens=1).choices[0].text == " Paris"
     assert (
         "Paris"
         not in complete(client, "The capital of France is", max_tokens=1, logit_bias={paris: -100}).choices[0].text
@@ -132,6 +135,12 @@ REFUSED = {
     "bias": ({"logit_bias": {"999999": 1}}, 400, "logit_bias"),
     "tools": ({"tools": TOOLS}, 400, "takes no tools"),
     "tool choice": ({"tool_choice": "required"}, 400, "not in tools"),
+    "tools and a form": ({"tools": TOOLS, "response_format": {"type": "json_object"}}, 400, "no room for a call"),
+    "deep arguments": (
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[" * 5000}}]}]},
+        400,
+        "not JSON",
+    ),
     "thinking": ({"reasoning_effort": "high"}, 400, "no switch"),
     "schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"}}}}, 400, "schema"),
 }
@@ -203,6 +212,38 @@ def test_a_prefix_is_reused_as_far_as_the_sliding_layers_allow_and_within_its_bu
     assert 0 < sum(prefix.nbytes for prefix in worker.prefixes.kept) <= 100_000 and cached(start) == 0
 
 
+def test_a_row_that_ends_early_keeps_its_window_for_the_next_turn(tiny, gate):
+    (client, worker), prompts = tiny, [tokens(30, seed=seed).tolist() for seed in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        for prompt, count in zip(prompts, (80, 80, 3)):
+            pool.submit(complete, client, prompt, max_tokens=count)
+        wait_until(lambda: len(worker.waiting) + len(worker.running) == 3)
+        gate.set()
+    wait_until(lambda: not worker.running)
+    (short,) = (job for job in gate.jobs if job.prompt == prompts[2])
+    assert complete(client, [*short.text, 9], max_tokens=1).usage.prompt_tokens_details.cached_tokens >= 32
+
+
+def test_a_long_prompt_is_read_in_slices_which_a_hang_up_ends_and_others_reuse(checkpoint, tiny):
+    (client, worker), prompt, slices = tiny, tokens(100).tolist(), []
+    worker.slice, read = 20, worker._read_slice
+
+    def read_and_wait(job):
+        read(job)
+        slices.append(job)
+        wait_until(lambda: len(slices) != 2 or job.is_done)
+
+    worker._read_slice = read_and_wait
+    abandoned = post(client, json.dumps({"model": NAME, "prompt": prompt}).encode(), "/v1/completions")
+    wait_until(lambda: len(slices) == 2)
+    abandoned.close()
+    wait_until(lambda: not worker.running)
+    assert len(slices) == 2
+    other = prompt[:50] + tokens(45, seed=1).tolist()
+    assert complete(client, other).usage.prompt_tokens_details.cached_tokens == 40
+    assert slices[-1].answer == greedy(stock(checkpoint(HYBRID)), torch.tensor([other]), 30)[0, -30:].tolist()
+
+
 def test_a_batch_that_outgrows_its_memory_takes_turns(tiny, gate, monkeypatch):
     (client, worker), prompts = tiny, [tokens(9, seed=seed).tolist() for seed in range(3)]
     monkeypatch.setattr(worker_module, "USUAL_ANSWER", 2)
@@ -215,13 +256,26 @@ def test_a_batch_that_outgrows_its_memory_takes_turns(tiny, gate, monkeypatch):
     assert together == [complete(client, prompt).choices[0].text for prompt in prompts]
 
 
+def dictate(monkeypatch, worker, text):
+    ids = [*worker.tokenizer.encode(text), 2]
+    monkeypatch.setattr(Choosing, "needs_only_processors", False)
+    monkeypatch.setattr(Choosing, "choose", lambda self, logits, prompt, answer, _: (ids[len(answer)], None))
+
+
+def test_calls_come_only_as_far_as_they_are_allowed(tiny, monkeypatch):
+    dictate(monkeypatch, tiny[1], text := f"<tool_call>{CALL}</tool_call>\n" * 2 + "So.")
+    once = chat(tiny[0], tools=TOOLS, parallel_tool_calls=False, max_tokens=400).choices[0].message
+    assert (len(once.tool_calls), once.content) == (1, None)
+    for options in ({}, {"tools": TOOLS, "tool_choice": "none"}):
+        never = chat(tiny[0], max_tokens=400, **options).choices[0]
+        assert (never.message.tool_calls, never.message.content, never.finish_reason) == (None, text, "stop")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("script", ["exaone thinks", "exaone calls", "malformed call 0"])
 def test_reasoning_and_calls_reach_the_client_apart(tiny, monkeypatch, script, stream):
     (client, worker), (_, thinking, text, _, *wanted) = tiny, SCRIPTS[script]
-    ids = [*worker.tokenizer.encode(text), 2]
-    monkeypatch.setattr(Choosing, "needs_only_processors", False)
-    monkeypatch.setattr(Choosing, "choose", lambda self, logits, prompt, answer, _: (ids[len(answer)], None))
+    dictate(monkeypatch, worker, text)
     options = {"tools": TOOLS, "reasoning_effort": "high" if thinking else "none", "max_tokens": 400}
     answer = chat(client, stream=stream, **options)
     messages = [chunk.choices[0].delta for chunk in answer] if stream else [answer.choices[0].message]
@@ -239,7 +293,7 @@ def test_a_schema_binds_only_after_the_reasoning(tiny, monkeypatch):
 
     def thinking_first(self, logits, prompt, answer, is_reasoning):
         if len(answer) < len(thought):
-            logits = logits.index_fill(0, torch.tensor(thought[len(answer)]), 99)
+            logits = logits.index_fill(0, torch.tensor(thought[len(answer)]), 99).index_fill(0, torch.tensor(2), 999)
         return choose(self, logits, prompt, answer, is_reasoning)
 
     monkeypatch.setattr(Choosing, "choose", thinking_first)

@@ -21,6 +21,7 @@ ERNIE_CHAT = (
 CALL = '{"name": "weather", "arguments": {"city": "서울 \\"}", "days": [1, -2.5e3, null, {}]}}'
 CALLED = {"name": "weather", "arguments": {"city": '서울 "}', "days": [1, -2500.0, None, {}]}}
 BROKEN = ['{"name": "weather", "arguments": {"city": }}', '{"name": 3, "arguments": {}}', "weather(서울)"]
+BROKEN += ['{"name": "weather", "arguments": "{}"}']
 
 # The chat template, whether it thinks, the model's text and its end mark; then the reasoning, content and calls.
 SCRIPTS = {
@@ -69,6 +70,27 @@ SCRIPTS = {
         "<|im_end|>",
         "嗯。",
         "",
+        [CALLED],
+    ),
+    "exaone in a batch": (EXAONE_CHAT, False, "[PAD] 네", "[|endofturn|][PAD][PAD]", "", "[PAD] 네", []),
+    "ernie in a batch": (THINKING_CHAT, True, "嗯", "<|im_end|></s><unk><unk>", "嗯", "", []),
+    "text around a call": (
+        EXAONE_CHAT,
+        False,
+        f"So\n<tool_call>{CALL}</tool_call>\nThen",
+        "",
+        "",
+        "So\nThen",
+        [CALLED],
+    ),
+    "ernie writes HTML": (ERNIE_CHAT, False, "<s>old</s> new", "</s>", "", "<s>old</s> new", []),
+    "ernie calls, then answers": (
+        THINKING_CHAT,
+        True,
+        f"嗯\n</think>\n<tool_call>{CALL}</tool_call>\n<response>\n<s>a</s> b\n</response>\n",
+        "</s>",
+        "嗯",
+        "<s>a</s> b",
         [CALLED],
     ),
     "an unfinished call": (EXAONE_CHAT, False, f"<tool_call>{CALL[:30]}", "", "", f"<tool_call>{CALL[:30]}", []),
