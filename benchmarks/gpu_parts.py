@@ -1,6 +1,5 @@
 """What gpu.py measures on each shape, in order of importance. Each figure is printed as soon as it is known."""
 
-import copy
 import json
 from argparse import Namespace
 from functools import partial
@@ -23,10 +22,10 @@ def report(case: str, figures: Any) -> None:
 def exactness(model: Any, options: Namespace) -> None:
     """The error against float32, over stock's."""
     ids = random_prompt(with_fixed_experts(model), 1, options.prompt + DECODED_TOKENS)
-    truth = stock_twin(copy.deepcopy(model).float(), experts_implementation="eager")(ids).logits
     peer = stock_twin(model, experts_implementation="eager")
     got, stocks = (stepwise_logits(subject, ids, options.prompt) for subject in (model, peer))
     report("backend", model.last_backend)
+    truth = stock_twin(model.float(), experts_implementation="eager")(ids).logits
     for phase, part in {"prefill": slice(options.prompt), "decode": slice(options.prompt, None)}.items():
         report(phase, float((got - truth)[:, part].norm() / (stocks - truth)[:, part].norm()))
     assert_as_precise(got, stocks, truth, options.prompt)
