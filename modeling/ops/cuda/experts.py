@@ -14,6 +14,7 @@ from .expert_kernels import (
     route_kernel,
 )
 from .ops import (
+    NO_SPILLS,
     ROW_BLOCK,
     SMALL_BATCH,
     CudaOps,
@@ -44,6 +45,7 @@ class CudaExpertOps(ExpertOps):
             logits, chosen, weights, float(router.norm_min), self.ops.counter(x), *norm,
             WIDTH=x.shape[1], EXPERTS=experts, TOP_K=router.top_k, NORM=kind,
             BLOCK_E=padded(experts), BLOCK_K=min(padded(x.shape[1]), 4096), num_warps=8,
+            **NO_SPILLS,
         )  # fmt: skip
         return logits, weights, chosen
 
@@ -82,7 +84,7 @@ class CudaExpertOps(ExpertOps):
 
         inner, out, addend = by_pair(x, gate), torch.empty_like(x), x if shared is None else shared
         if per_expert == 1:
-            tiles = tiling(1, down, x.dtype) | {"maxnreg": 128}
+            tiles = tiling(1, down, x.dtype) | NO_SPILLS
             launch(
                 down_kernel, (blocks(down.rows, tiles["BLOCK_N"]), len(x)),
                 inner, out, bank.addresses, *tensors_of(down), chosen, weights, addend,

@@ -18,6 +18,8 @@ from .tuned import TUNED, TileKey
 # better.
 SMALL_BATCH = 32
 ROW_BLOCK = 1024
+# Left to itself, the assembler would spill a few registers to reach a rounder number of them.
+NO_SPILLS = {"maxnreg": 255}
 
 
 def launch(
@@ -66,8 +68,7 @@ def tiling(tokens: int, matrix: Matrix, dtype: torch.dtype) -> dict[str, int]:
         "GROUP": matrix.group,
         "ZEROS": matrix.has_zeros,
     }
-    # Left to itself, the assembler would spill a few registers to reach a rounder number of them.
-    options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": 255} if m > 1 else {})
+    options = {"num_warps": warps, "num_stages": stages} | (NO_SPILLS if m > 1 else {})
     return shape | {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k} | options
 
 
