@@ -71,11 +71,11 @@ class CpuExpertOps(ExpertOps):
         rows = ops.empty(pairs, width, dtype=x.dtype)
         gate_up = ops.empty(pairs, 2 * gate.rows, dtype=x.dtype)
         ops.by_row(scatter_tokens, rows, x, places, top_k)
-        ops.run_jobs(rows, gate, *products[0], gate_up)
+        ops.run_jobs(rows, gate, *products[0], gate_up, pairs // count)
         if ranks:
             ops.run_adapter_jobs(rows, ranks, *adapters[0], gate_up)
         inner = ops.gated(gate_up)
-        ops.run_jobs(inner, down, *products[1], rows)
+        ops.run_jobs(inner, down, *products[1], rows, pairs // count)
         if ranks:
             ops.run_adapter_jobs(inner, ranks, *adapters[1], rows)
 

@@ -19,6 +19,14 @@ from .kernels import ADJACENT, HALVES, UNROTATED, add_norm, norm_add, rotate_sto
 from .launch import Constant, Kernel
 from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, matmul, split
 from .packed import Chunks, packed_matmul, round_inputs, unpack
+from .packed_panels import (
+    BLOCK,
+    PANEL_BLOCKS,
+    PANEL_INPUTS,
+    TILE_TOKENS,
+    panel_matmul,
+    round_blocks,
+)
 from .prefill import TASK_QUERIES, TILE_HEIGHT, attend_many, workspace_sizes
 from .recorder import Recorder
 from .simd import HAS_AVX2, HAS_BF16_DOT, IS_AMD, LANES
@@ -28,6 +36,8 @@ PAIRINGS = {None: UNROTATED, Pairing.HALVES: HALVES, Pairing.ADJACENT: ADJACENT}
 THREAD_ELEMENTS = 16384
 # Up to this many tokens of a row give the same bits in one pass as they do one by one.
 FEW_TOKENS = 16
+# From so many tokens on, it pays to unpack a panel of a matrix before multiplying.
+PANELS_FROM = FEW_TOKENS + 1
 
 
 @cache
@@ -40,15 +50,13 @@ def torch_gemm(dtype: torch.dtype, packed: bool) -> tuple[float, torch.dtype]:
     cpu = torch.cpu.get_capabilities()
     if dtype == torch.bfloat16 and HAS_BF16_DOT and cpu.get("amx_bf16"):
         return 32 if packed else 16, dtype
+    if packed and HAS_AVX2 and dtype != torch.float32:  # integers do twice as much at a time
+        return float("inf"), dtype
     has_dots = HAS_BF16_DOT or cpu.get("bf16")  # the latter on Arm
     if dtype == torch.bfloat16 and has_dots and torch.backends.mkldnn.is_available():
-        return 128 if packed else 192, dtype
+        return 128, dtype
     # On AMD, MKL leaves AVX-512 unused, and with AVX2 loses more time widening than it gains.
     if IS_AMD and (LANES == 16 or (dtype == torch.bfloat16 and not packed)):
-        return float("inf"), dtype
-    if (
-        packed and HAS_AVX2 and dtype != torch.float32
-    ):  # integers do twice as much in an instruction
         return float("inf"), dtype
     return 64, torch.float32
 
@@ -81,7 +89,7 @@ class CpuOps(Ops):
 
     name = "numba"
     spare_bytes = 64 << 20
-    size_steps = (1, 63, 127, 191)
+    size_steps = (1, FEW_TOKENS, 63, 127)
 
     def __init__(self, recording: bool = False) -> None:
         self.recorder = Recorder(recording)
@@ -144,7 +152,7 @@ class CpuOps(Ops):
                 )
         for like, numbers in jobs.values():
             table = self.recorder.constant([len(numbers) // JOB, *numbers])
-            self.run_jobs(x, like, table[1:], table, out)
+            self.run_jobs(x, like, table[1:], table, out, len(x))
         return out
 
     def add_adapters(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor) -> None:
@@ -236,35 +244,52 @@ class CpuOps(Ops):
         return out
 
     def run_jobs(
-        self, x: Tensor, like: Matrix, jobs: Tensor, job_count: Tensor, out: Tensor
+        self, x: Tensor, like: Matrix, jobs: Tensor, job_count: Tensor, out: Tensor, tokens: int
     ) -> None:
-        """Run `jobs`, whose matrices all have the format of `like`."""
+        """Run `jobs`, whose matrices all have the format of `like`, for about `tokens` each."""
         workers, depth = torch.get_num_threads(), like.data.shape[1]
         # Long runs of rows stream best, but each thread needs a few, and many tokens need them to
         # stay in cache.
-        step = (
-            min(max(like.rows // (2 * workers), 32), ROW_BLOCK if len(x) <= TOKEN_BLOCK else 128)
-            // 32
-            * 32
-        )
+        most_rows = ROW_BLOCK if len(x) <= TOKEN_BLOCK else 128
+        step = min(max(like.rows // (2 * workers), 32), most_rows) // 32 * 32
         common = workers, 1, self.counter, workers, jobs, job_count, step, like.data
+        sizes = depth, out, out.shape[1]
         if like.scales is None:
-            is_bfloat16 = x.dtype == like.data.dtype == torch.bfloat16
-            if is_bfloat16 and LANES == 8 and len(x) > 1 and depth % 16 == 0:
-                narrow, x = x, self.empty(*x.shape, dtype=torch.int32)
-                self.launch(split, x.numel() // 16, THREAD_ELEMENTS, narrow, x)
-            self.launch(matmul, *common, x, depth, out, out.shape[1], like.data.element_size())
+            x = self._split(x) if like.data.dtype == torch.bfloat16 else x
+            self.launch(matmul, *common, x, *sizes, like.data.element_size())
             return
-        chunks = Chunks.of(like.bits, depth, like.groups, like.has_zeros, x.dtype == torch.float32)
-        inputs = self.empty(len(x), chunks.input_words(depth), dtype=torch.int32)
+        is_short = x.dtype == out.dtype != torch.float32
+        if tokens >= PANELS_FROM and is_short and like.group % BLOCK == 0:
+            kernel, (inputs, *layout) = panel_matmul, self._in_blocks(x, like)
+        else:
+            kernel, (inputs, *layout) = packed_matmul, self._in_chunks(x, like)
+        self.launch(kernel, *common, inputs, *sizes, like.scales, like.groups, *layout)
+
+    def _split(self, x: Tensor) -> Tensor:
+        if not (x.dtype == torch.bfloat16 and LANES == 8 and len(x) > 1 and x.shape[1] % 16 == 0):
+            return x
+        wide = self.empty(*x.shape, dtype=torch.int32)
+        self.launch(split, x.numel() // 16, THREAD_ELEMENTS, x, wide)
+        return wide
+
+    def _in_chunks(self, x: Tensor, like: Matrix) -> tuple[Tensor | int, ...]:
+        """The inputs as `packed_matmul` takes them, and their layout."""
+        words, is_wide = like.data.shape[1], x.dtype == torch.float32
+        chunks = Chunks.of(like.bits, words, like.groups, like.has_zeros, is_wide)
+        inputs = self.empty(len(x), chunks.input_words(words), dtype=torch.int32)
         self.launch(
             round_inputs, len(x), THREAD_ELEMENTS // x.shape[1], x, x.shape[1], inputs,
             inputs.shape[1], chunks.passes * chunks.pass_words, *chunks.constants,
         )  # fmt: skip
-        self.launch(
-            packed_matmul, *common, inputs, depth, out, out.shape[1],
-            like.scales, like.groups, inputs.shape[1], *chunks.constants,
-        )  # fmt: skip
+        return inputs, inputs.shape[1], *chunks.constants
+
+    def _in_blocks(self, x: Tensor, like: Matrix) -> tuple[Tensor | int, ...]:
+        """The same for `panel_matmul`, whose tiles may reach past the last token."""
+        panels = -(-x.shape[1] // (PANEL_BLOCKS * BLOCK))
+        inputs = self.empty(panels, len(x) + TILE_TOKENS, PANEL_INPUTS, dtype=torch.int32)
+        layout = inputs, inputs.stride(0), Constant(like.bits)
+        self.launch(round_blocks, len(x), THREAD_ELEMENTS // x.shape[1], x, x.shape[1], *layout)
+        return *layout, Constant(like.has_zeros)
 
     def run_adapter_jobs(
         self, x: Tensor, ranks: Ranks, jobs: Tensor, job_count: Tensor, out: Tensor

@@ -48,6 +48,8 @@ PACKED_TOKENS = 4
 # So many sets of rows meet all of a block's tokens while they are in the cache.
 ROW_SETS = 16
 ROWS_AT_ONCE = 2
+# Adding this rounds to an integer, and leaves it in the low bits.
+ROUNDER = 1.5 * 2**23
 
 
 class Chunks(NamedTuple):
@@ -67,7 +69,7 @@ class Chunks(NamedTuple):
 
     @classmethod
     def compiled_in(cls, kinds: Kinds) -> "Chunks":
-        return cls(*(kind.literal_value for kind in kinds[-len(cls._fields) :]))
+        return cls(*(kind.literal_value for kind in kinds[-1]))
 
     @property
     def constants(self) -> list[Constant]:
@@ -87,6 +89,14 @@ class Chunks(NamedTuple):
         return -(-words // (self.vectors * LANES)) * self.passes * self.pass_words
 
 
+def short_scale(b: Builder, peak: ir.Value) -> ir.Value:
+    """For inputs whose largest magnitude has these bits. It is a power of two, so that most 16-bit
+    floats come through exactly."""
+    peak = b.select(b.icmp_signed(">", peak, WORDS(1 << 27)), peak, WORDS(1 << 27))
+    power = b.and_(b.add(peak, WORDS(1 << 9)), WORDS(0x7F800000))
+    return b.fmul(b.bitcast(power, FLOATS), FLOATS(2.0**-14))
+
+
 @primitive(lambda *_: types.void)
 def round_chunk(b: Builder, kinds: Kinds, *values: ir.Value) -> None:
     """Turn a chunk's inputs, of which `count` exist, into what `packed_tile` takes."""
@@ -101,19 +111,13 @@ def round_chunk(b: Builder, kinds: Kinds, *values: ir.Value) -> None:
         columns += [b.widen(column, kinds[0].dtype) for column in picked]
     for index in range(chunks.passes):
         # The bits of numbers without a sign are in the same order as the numbers, NaN last.
-        peak = WORDS(1 << 27)
+        peak = WORDS(0)
         for column in columns:
             magnitude = b.and_(b.bitcast(column, WORDS), WORDS(0x7FFFFFFF))
             peak = b.select(b.icmp_signed(">", magnitude, peak), magnitude, peak)
-        # A power of two, so that most 16-bit floats come through exactly.
-        scale = b.fmul(
-            b.bitcast(b.and_(b.add(peak, WORDS(1 << 9)), WORDS(0x7F800000)), FLOATS),
-            FLOATS(2.0**-14),
-        )
-        inverse, whole = b.fdiv(FLOATS(1.0), scale), FLOATS(1.5 * 2**23)
-        shifted = [
-            b.fma(column, inverse, whole) for column in columns
-        ]  # the integer is in the low bits
+        scale = short_scale(b, peak)
+        inverse, whole = b.fdiv(FLOATS(1.0), scale), FLOATS(ROUNDER)
+        shifted = [b.fma(column, inverse, whole) for column in columns]
         rounded = [b.fmul(b.fsub(value, whole), scale) for value in shifted]
         target, total = b.at(out, index * chunks.pass_words), rounded[0]
         for value in rounded[1:]:
@@ -134,12 +138,9 @@ def round_chunk(b: Builder, kinds: Kinds, *values: ir.Value) -> None:
 @primitive(lambda *_: types.void)
 def packed_tile(b: Builder, kinds: Kinds, *values: ir.Value) -> None:
     """out[t, r] = rows[r] . x[t], for a constant number of tokens and rows of `depth` words."""
-    _, rows, scales, groups, depth, x, x_stride, out = values[:8]
-    tokens, chunks, scale_kind = (
-        kinds[0].literal_value,
-        Chunks.compiled_in(kinds),
-        kinds[2].dtype.dtype,
-    )
+    rows, scales, groups, depth, x, x_stride, out = cgutils.unpack_tuple(b.ir, values[1])
+    tokens, chunks = kinds[0].literal_value, Chunks.compiled_in(kinds)
+    scale_kind = kinds[1][1].dtype.dtype
     rows, scales = cgutils.unpack_tuple(b.ir, rows), cgutils.unpack_tuple(b.ir, scales)
     bits, group_words, chunk_words = chunks.bits, chunks.group_words, chunks.vectors * LANES
     mask = WORDS(((1 << bits) - 1) * 0x10001)
@@ -207,25 +208,25 @@ def packed_tile(b: Builder, kinds: Kinds, *values: ir.Value) -> None:
 @Kernel
 def round_inputs(begin: int, end: int, arguments: Pointer) -> None:
     x, columns, out, out_stride, chunk_words = arguments[0][:5]
-    bits, group_words, has_zeros, vectors, passes = arguments[0][5:]
+    bits, _, _, vectors, _ = chunks = arguments[0][5:]
     size = vectors * LANES * 32 // bits
     for token in range(begin, end):
         for chunk in range(-(-columns // size)):
             inputs, rest = at(x, token * columns + chunk * size), columns - chunk * size
             target = at(out, token * out_stride + chunk * chunk_words)
             if rest >= size:
-                round_chunk(inputs, 0, target, bits, group_words, has_zeros, vectors, passes)
+                round_chunk(inputs, 0, target, chunks)
             else:
-                round_chunk(inputs, rest, target, bits, group_words, has_zeros, vectors, passes)
+                round_chunk(inputs, rest, target, chunks)
 
 
 @Kernel
 def packed_matmul(begin: int, end: int, arguments: Pointer) -> None:
     counter, workers, jobs, job_count, step, like, x, words, out, out_stride = arguments[0][:10]
     scale_like, groups, x_stride = arguments[0][10:13]
-    bits, group_words, has_zeros, vectors, passes = arguments[0][13:]
+    chunks = arguments[0][13:]
     tickets, sums = count_tickets(jobs, job_count[0], step), scratch(SUMS)
-    scale_stride = groups * (1 + has_zeros)
+    scale_stride = groups * (1 + chunks[2])  # with the zeros
     for _ in range(begin, end):
         while True:
             ticket = next_ticket(counter, tickets, workers)
@@ -239,73 +240,23 @@ def packed_matmul(begin: int, end: int, arguments: Pointer) -> None:
                 for sets in range(0, apart, ROW_SETS):
                     token = 0
                     while token < tokens:
-                        count = (
-                            PACKED_TOKENS
-                            if tokens - token >= PACKED_TOKENS
-                            else min(tokens - token, 2)
-                        )
+                        rest = tokens - token
+                        count = PACKED_TOKENS if rest >= PACKED_TOKENS else min(rest, 2)
                         inputs = at(x, (first + token) * x_stride)
                         for i in range(sets, min(sets + ROW_SETS, apart)):
                             rows = spread_rows(block, words, i, apart, height)
                             scales = spread_rows(block_scales, scale_stride, i, apart, height)
                             tile = at(sums, token * ROW_BLOCK + i * ROWS)
+                            operands = rows, scales, groups, words, inputs, x_stride, tile
                             if count == 1:
-                                packed_tile(
-                                    1,
-                                    rows,
-                                    scales,
-                                    groups,
-                                    words,
-                                    inputs,
-                                    x_stride,
-                                    tile,
-                                    bits,
-                                    group_words,
-                                    has_zeros,
-                                    vectors,
-                                    passes,
-                                )
+                                packed_tile(1, operands, chunks)
                             elif count == 2:
-                                packed_tile(
-                                    2,
-                                    rows,
-                                    scales,
-                                    groups,
-                                    words,
-                                    inputs,
-                                    x_stride,
-                                    tile,
-                                    bits,
-                                    group_words,
-                                    has_zeros,
-                                    vectors,
-                                    passes,
-                                )
+                                packed_tile(2, operands, chunks)
                             else:
-                                packed_tile(
-                                    PACKED_TOKENS,
-                                    rows,
-                                    scales,
-                                    groups,
-                                    words,
-                                    inputs,
-                                    x_stride,
-                                    tile,
-                                    bits,
-                                    group_words,
-                                    has_zeros,
-                                    vectors,
-                                    passes,
-                                )
+                                packed_tile(PACKED_TOKENS, operands, chunks)
                         token += count
-                write_sums(
-                    at(out, first * out_stride + job[COLUMN] + top),
-                    out_stride,
-                    sums,
-                    tokens,
-                    apart,
-                    height,
-                )
+                target = at(out, first * out_stride + job[COLUMN] + top)
+                write_sums(target, out_stride, sums, tokens, apart, height)
 
 
 @Kernel

@@ -103,6 +103,10 @@ class Builder:
         """Stops the compiler from keeping what was read so far in registers that we need."""
         self.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
+    def opaque(self, number: ir.Value) -> ir.Value:
+        """A count that the compiler cannot see. Unrolled, its loop would run out of registers."""
+        return self.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [number], side_effect=False)
+
     def write(self, pointer: ir.Value, vector: ir.Value) -> None:
         self.store(vector, self.bitcast(pointer, vector.type.as_pointer()), align=1)
 
@@ -131,9 +135,17 @@ class Builder:
         """`c` plus, in each lane, the products of two bfloat16 pairs."""
         return self.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, a, b)
 
-    def short_dots(self, pairs: list[tuple[ir.Value, ir.Value]]) -> ir.Value:
-        """In each lane, the sum of the products of all its 16-bit integers."""
-        shorts, total = ir.VectorType(I16, 2 * LANES), None
+    def paired(self, first: ir.Value, second: ir.Value) -> ir.Value:
+        """Two vectors of floats, rounded to the bfloat16 pairs that `dot_pairs` takes."""
+        shorts = ir.VectorType(I16, 2 * LANES)
+        both = self.intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", shorts, second, first)
+        return self.pick(both, [lane + half for lane in range(LANES) for half in (0, LANES)])
+
+    def short_dots(
+        self, pairs: list[tuple[ir.Value, ir.Value]], total: ir.Value = None
+    ) -> ir.Value:
+        """In each lane, `total` plus the products of all its 16-bit integers."""
+        shorts = ir.VectorType(I16, 2 * LANES)
         for pair in pairs:
             left, right = (self.bitcast(words, shorts) for words in pair)
             if total and HAS_VNNI and (LANES == 8 or "+avx512vnni" in FEATURES):

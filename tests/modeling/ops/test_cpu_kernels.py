@@ -36,6 +36,20 @@ def test_other_processors_matrix_paths(monkeypatch, gemm_dtype):
         op_cases.run(case, CpuOps(), torch.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_many_tokens_meet_packed_rows_in_several_panels(dtype):
+    def case(t):
+        bits, group, has_zeros = t.choice([4, 8]), t.choice([32, 64, 128]), t.flip()
+        x = t.tensor(t.choice([17, 21, 264, 281]), group * t.randint(1, 19))
+        x[t.randrange(len(x)), 3] *= 1000
+        matrices = [t.matrix(t.size(), x.shape[1], bits, group, has_zeros) for _ in range(2)]
+        got, wanted = t.ops.linear(x, matrices), op_cases.PLAIN.linear(x.float(), matrices).to(dtype)
+        for rows in zip(got, wanted):  # one token's outlier must not excuse the others
+            t.check(*rows)
+
+    op_cases.run(case, CpuOps(), dtype, examples=16)
+
+
 def test_more_threads_than_heads_split_the_keys(threads):
     threads(5)
 
