@@ -37,7 +37,7 @@ class Plan:
     def spares(self) -> Spares:
         return Spares()
 
-    def has_moved(self) -> bool:
+    def has_moved(self, is_whole: bool = True) -> bool:
         return False
 
     def say_once(self, message: str) -> None:
@@ -86,8 +86,8 @@ class KernelPlan(Plan):
     def spares(self) -> Spares:
         return self.recordings.spares
 
-    def has_moved(self) -> bool:
-        return self.survey.has_moved()
+    def has_moved(self, is_whole: bool = True) -> bool:
+        return self.survey.has_moved(is_whole)
 
     def say_once(self, message: str) -> None:
         self.recordings.say(message)

@@ -82,10 +82,11 @@ class Survey:
             self.devices.append(like.device)
             self._examine(name, root, like)
         self.addresses = list(map(Tensor.data_ptr, self.weights))
-        self.whole, self.outline = (
-            Fingerprint(*self.roots),
-            Fingerprint(*self.roots, is_whole=False),
-        )
+        self.whole = Fingerprint(*self.roots)
+        self.outline = Fingerprint(*self.roots, is_whole=False)
+        outer = (module for module in self.outline.modules if module in self.views)
+        self.outer_weights = [weight for module in outer for weight in contents_of(module)[1]]
+        self.outer_addresses = list(map(Tensor.data_ptr, self.outer_weights))
         self.call: object = None
 
     def _examine(self, name: str, module: nn.Module, like: Tensor) -> bool:
@@ -127,6 +128,9 @@ class Survey:
             return False
         return not self.is_watched or self.marks[module].holds()
 
-    def has_moved(self) -> bool:
-        """A callback or another thread can move weights, to shared memory for instance."""
+    def has_moved(self, is_whole: bool = True) -> bool:
+        """A callback can move any weight, to shared memory for instance. Another thread moves a
+        whole model, which shows without a look at its thousands of experts."""
+        if not is_whole:
+            return self.outer_addresses != list(map(Tensor.data_ptr, self.outer_weights))
         return self.addresses != list(map(Tensor.data_ptr, self.weights))

@@ -248,21 +248,19 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
             outputs = self._prefill(input_ids, generation_config, arguments, is_first)
             request = Request(input_ids, *rules, streamer, cache)
             passes = Passes(self, plan, cache, mask, positions)
-            passes.is_wary = self._may_be_edited_by(request)
+            self._watch_for_edits(passes, request)
             speculation = automatic_speculation(
                 passes, request.chooser, lambda: self.own_drafters(passes)
             )
             states = outputs.hidden_states if generation_config.output_hidden_states else None
             return Loop(request, passes, speculation, outputs.logits[:, -1], states).run()
 
-    def _may_be_edited_by(self, request: Request) -> bool:
+    def _watch_for_edits(self, passes: Passes, request: Request) -> None:
         """A caller's processor may do anything. Any code of theirs may switch adapters."""
-        if any(_package_of(rule) != "transformers" for rule in request.processors):
-            return True
-        callbacks = filter(None, [*request.criteria, request.streamer])
-        return bool(
-            set(map(_package_of, callbacks)) - {"transformers", "exaone_ernie"}
-        ) and has_lora(self)
+        has_processor = any(_package_of(rule) != "transformers" for rule in request.processors)
+        packages = set(map(_package_of, filter(None, [*request.criteria, request.streamer])))
+        passes.has_callbacks = has_processor or bool(packages - {"transformers", "exaone_ernie"})
+        passes.is_wary = has_processor or (passes.has_callbacks and has_lora(self))
 
     # Drafts
 

@@ -32,7 +32,8 @@ class Passes:
         self.store, self.prompt = cache.store, cache.store.width
         self.rows = list(range(len(self.store.rows)))  # those that still go through the model
         self.index: Tensor | None = None  # the same, unless that is all of them
-        self.is_wary = False  # whether the caller's code may change the model between passes
+        self.has_callbacks = True  # whether the caller's code runs between passes
+        self.is_wary = False  # whether that code may change the model's modules
         self.padding_keys: PaddingKeys | None = None
         self.recorded: list[str] = []  # what to keep of each pass
         self.records: Records = {}  # of the latest, each [rows, tokens, width]
@@ -63,7 +64,7 @@ class Passes:
     def logits(self, tokens: Tensor) -> Tensor:
         """[rows, count, vocabulary] after `tokens` [rows, count]."""
         x, angles, context = self.inputs(tokens)
-        if self.is_wary or self.plan.has_moved():
+        if self.is_wary or self.plan.has_moved(self.has_callbacks):
             self.plan = self.decoder.plan(x)
         padding = None
         if not self.plan.is_tokenwise:  # whatever watches the modules expects a row for each row

@@ -116,8 +116,8 @@ class RoughDrafter(Drafter):
         self.generator = torch.Generator()
 
     def outlook(self, input_ids: Tensor, room: int) -> Sequence[Evidence]:
-        is_current = self.passes.plan is self.exact and not self.exact.has_moved()
-        return [UNSEEN] * room if self.copy.rough_head and is_current else []
+        is_ready = self.copy.rough_head and self.passes.plan is self.exact
+        return [UNSEEN] * room if is_ready and not self.exact.has_moved() else []
 
     def observe(self, input_ids: Tensor, kept: int, seconds: float) -> None:
         self.copy.grow(seconds)

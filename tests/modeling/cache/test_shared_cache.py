@@ -110,6 +110,20 @@ def test_no_recording_outlives_the_memory_that_it_points_to(checkpoint, monkeypa
     assert bystanders and all((tensor == 7).all() for tensor in bystanders)
 
 
+def test_a_callback_may_move_just_the_experts(checkpoint):
+    model, ids, bystanders = ours(checkpoint(MOE)), tokens(1, 9), []
+    model.unstack_experts()
+    experts = [weight for name, weight in model.named_parameters() if ".experts." in name]
+
+    def move_once():
+        for weight in experts if heard.ids.shape[1] == 13 else ():
+            old, weight.data = weight.data, weight.data.clone()
+            bystanders.append(old.fill_(7))
+
+    heard = Heard(move_once)
+    assert torch.equal(greedy(model, ids, streamer=heard), greedy(stock(checkpoint(MOE)), ids)) and bystanders
+
+
 def test_a_shared_cache_and_its_original_go_their_own_ways(checkpoint):
     model, peer = ours(checkpoint(HYBRID)), stock(checkpoint(HYBRID))
     first = greedy(model, tokens(1, 9), 3, return_dict_in_generate=True)
