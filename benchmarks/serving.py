@@ -112,7 +112,10 @@ def prefix(server: Server, tokenizer: Any) -> dict[str, float]:
 
 
 def soak(server: Server, count: int) -> dict[str, list[int]]:
-    """Megabytes that the system cannot reclaim, after each fifth of the requests."""
+    """Megabytes that the system cannot reclaim, after each tenth of the requests.
+
+    The first half fills the prefixes' budget.
+    """
     schema = {"type": "json_schema", "json_schema": {"name": "flag", "schema": {"type": "boolean"}}}
     kinds = [{}, {"temperature": 0.8}, {"logprobs": True}, {"response_format": schema}, {"n": 5}, {"max_tokens": 99999}]
     draw, sizes = random.Random(0), []
@@ -124,8 +127,8 @@ def soak(server: Server, count: int) -> dict[str, list[int]]:
         response.close(), connection.close()
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        for _ in range(5):
-            requests = [(f"Say {draw.random()}", draw.choice(kinds), draw.random() < 0.15) for _ in range(count // 5)]
+        for _ in range(10):
+            requests = [(f"Say {draw.random()}", draw.choice(kinds), draw.random() < 0.15) for _ in range(count // 10)]
             list(pool.map(lambda request: send(*request), requests))
             memory = psutil.Process(server.process.pid).memory_info()
             sizes.append((memory.rss - memory.shared) // 10**6)
@@ -154,7 +157,7 @@ def main() -> None:
             "one": ("one client, tokens a second", lambda: one_client(servers, model, tokenizer)),
             "many": ("eight clients, tokens a second", lambda: {n: many_clients(s) for n, s in servers.items()}),
             "prefix": ("first token, seconds", lambda: {n: prefix(s, tokenizer) for n, s in servers.items()}),
-            "soak": ("1,000 mixed requests", lambda: soak(servers["ours"], 1000)),
+            "soak": ("2,000 mixed requests", lambda: soak(servers["ours"], 2000)),
         }
         for title, measure in map(parts.get, arguments.parts):
             results.add(title, measure())
