@@ -115,7 +115,7 @@ def worst_cases(results: Results, work: Path, rounds: int) -> None:
     folder = trained(work, "360M")
     model, ids = exaone_ernie.from_pretrained(folder), chat(AutoTokenizer.from_pretrained(folder), PROMPTS["chat"][0])
     with mock.patch.object(rough_drafter, "SECONDS_TO_REPAY", float("inf")):
-        results.add("worst: 8 tokens, without the copy", on_and_off(model, ids, 8, 4 * rounds + 1))
+        results.add("worst: 8 tokens, without the copy", on_and_off(model, ids, 8, 4 * rounds + 1, **unpredictable))
     results.add("worst: batch 8", on_and_off(model, ids[:, -6:].repeat(8, 1), 12, 2 * rounds + 1))
     time_generate(model, ids, 200, drafts=True)
     results.add("worst: 8 tokens, with the copy", on_and_off(model, ids, 8, 2 * rounds + 1))
