@@ -4,7 +4,7 @@ import tempfile
 from contextlib import suppress
 
 # Before transformers is imported: remote code loaded by the tests stays out of the user's cache.
-os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp(prefix="exaone-ernie-modules-"))
+os.environ.setdefault("HF_MODULES_CACHE", (MODULES := tempfile.TemporaryDirectory(prefix="exaone-ernie-")).name)
 
 import pytest
 import torch
