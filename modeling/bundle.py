@@ -28,7 +28,9 @@ class Part(NamedTuple):
 # In reading order. A file imports only from those after it, but the kernels build on `ops`.
 PARTS = {
     "model": Part("The architecture: one layer, and the model classes"),
-    "moe": Part("Routing, the experts, their loading rules, the multi-token head"),
+    "moe": Part(
+        "Routing, the experts, their loading rules, the multi-token head", "reads the checkpoint"
+    ),
     "generation": Part("The decode loop behind `generate()`, and its drafters"),
     "hf": Part(
         "The transformers interface: batches, task heads, the loss, saving", "writes what you save"

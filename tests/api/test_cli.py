@@ -21,7 +21,7 @@ assert not {"torch", "transformers", "huggingface_hub", "numpy"} & sys.modules.k
 def test_help_imports_nothing_slow():
     done = subprocess.run([sys.executable, "-c", HELP_FOR_ALL, *COMMANDS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("usage: exaone-ernie") == len(COMMANDS) == 8
+    assert done.stdout.count("usage: exaone-ernie") == len(COMMANDS) == 9
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -34,7 +34,8 @@ def test_every_private_name_that_we_use_is_listed():
     words = {getattr(node, field, None) for node in nodes for field in ("attr", "name", "id", "arg")}
     words |= {node.value for node in nodes if isinstance(node, ast.Constant)}
     used = {w for w in words if isinstance(w, str) and w.isidentifier() and w[0] == "_" and w[1:2].islower()}
-    not_private = {"_replace", "_proj", "_token_id", "_weight"}  # a named tuple's method, and suffixes
+    suffixes = {"_proj", "_shape", "_token_id", "_weight", "_zero_point"}
+    not_private = suffixes | {"_replace"}  # a named tuple's method
     assert used - (defined - inherited) - not_private == NAMES.keys() | private.HARMLESS.keys()
 
 
