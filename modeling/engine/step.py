@@ -1,5 +1,6 @@
 """What a layer's `forward` computes with. The steps here call every module, in plain torch."""
 
+import copy
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol, Self
@@ -88,10 +89,12 @@ class Step:
 
     def at(self, index: int) -> Self:
         """A step of the layer's own, because a checkpointed layer runs again later."""
-        step = object.__new__(type(self))
-        step.__dict__.update(self.__dict__)
+        step = self.twin()
         step.index = index
         return step
+
+    def twin(self) -> Self:
+        return copy.copy(self)
 
     def record(self, name: str, tensor: Tensor | None) -> None:
         if name in self.records and tensor is not None:
@@ -267,7 +270,7 @@ class MaskedStep(Step):
         self,
         angles: Tensor,
         kind: AttentionKind,
-        windows: list[Window],
+        windows: Sequence[Window],
         masks: dict[Window, Tensor],
         cache: Cache | None,
         records: Records,
@@ -275,6 +278,11 @@ class MaskedStep(Step):
         super().__init__(records)
         self.angles, self.kind, self.windows = angles, kind, windows
         self.masks, self.cache = masks, cache
+
+    def twin(self) -> Self:
+        """Spelt out, because torch 2.11 cannot compile a copy."""
+        shared = self.angles, self.kind, self.windows, self.masks, self.cache, self.records
+        return type(self)(*shared)
 
     def store(self, q: Tensor, k: Tensor, v: Tensor) -> Qkv:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -90,11 +90,7 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> ModelArguments:
         mask = kwargs.get("attention_mask")
-        if (
-            kwargs.get("is_first_iteration")
-            and mask is not None
-            and (mask[:, :-1] > mask[:, -1:]).any()
-        ):
+        if RIGHT_PADDING.fault and mask is not None and (mask[:, :-1] > mask[:, -1:]).any():
             RIGHT_PADDING.require()
         if kwargs.get("is_first_iteration") and getattr(kwargs.get(CACHE), "is_reused", False):
             # Assisted generation would send the whole prompt, whatever is cached.

@@ -14,6 +14,8 @@ from transformers.distributed import DistributedConfig
 
 BATCH = left_padded([tokens(25), tokens(6, seed=1)])
 TRAINING_IDS = tokens(4, 40)
+# What the oldest libraries that we support cannot do, for stock either.
+HAS_EP_SIZE, SAVES_CUT_EXPERTS = hasattr(DistributedConfig, "ep_size"), torch.__version__ >= "2.13"
 
 
 def layer_share(model):
@@ -28,7 +30,8 @@ def split(folder, saved, **sizes):
     result = {"tokens": greedy(model, **BATCH), "share": layer_share(model)}
     if hasattr(model.model, "mtp"):
         result["drafted"] = greedy(model, **BATCH, use_mtp=True)
-    model.save_pretrained(saved)
+    if SAVES_CUT_EXPERTS or "A3B" not in folder.name:
+        model.save_pretrained(saved)
     return result
 
 
@@ -73,8 +76,9 @@ def main(out, *folders):
         losses = twenty_steps(model, TRAINING_IDS.chunk(2)[rank])
         torch.distributed.all_reduce(losses)
         results[name, "fsdp"] = {"losses": losses / 2, "share": layer_share(model)}
-        if "A3B" in name:
+        if "A3B" in name and HAS_EP_SIZE:
             results[name, "expert"] = split(folder, out / f"{name}-expert", tp_size=2, ep_size=2)
+        if "A3B" in name:
             results["router"] = router_under_mixed_precision(folder)
         results[name, "trainer"] = loss_curve(ours(folder), out / "run", ranks=2, ddp_backend="gloo")
     torch.save(results, out / f"rank-{rank}.pt")

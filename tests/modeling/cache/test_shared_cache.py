@@ -224,6 +224,7 @@ def test_right_padding_with_a_chunked_prefill(checkpoint, options):
 
 @pytest.mark.parametrize("count", [2, 3, 7])
 def test_prompt_lookup_stays_inside_a_static_cache(checkpoint, count):
+    pytest.importorskip("transformers", minversion="5.27")  # 5.17 refuses it
     ids = tokens(1, 7).repeat(1, 4)
     got = greedy(ours(checkpoint(ERNIE)), ids, count, prompt_lookup_num_tokens=6, cache_implementation="static")
     assert torch.equal(got, greedy(stock(checkpoint(ERNIE)), ids, count))

@@ -54,6 +54,7 @@ def test_sampling_keeps_its_distribution(checkpoint, verdicts):
 
 
 def test_the_heads_logits_equal_stocks(checkpoint, monkeypatch):
+    pytest.importorskip("transformers", minversion="5.27")  # in 5.17, stock cannot load this head
     from transformers.generation.candidate_generator import MTPCandidateGenerator
 
     got, wanted, draft, candidates = [], [], HeadDrafter.choose, MTPCandidateGenerator.get_candidates
@@ -102,6 +103,8 @@ def drafting_options(method, folder):
 @pytest.mark.parametrize("method", ["lookup", "assistant", "early exit"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_other_drafts_work_with_every_cache_past_the_window(checkpoint, name, method, kind):
+    if kind == "static":
+        pytest.importorskip("transformers", minversion="5.27")  # 5.17 refuses it
     model, prompt = ours(checkpoint(name)), tokens(1, 7).repeat(1, 3)
     cache = {"default": None, "static": StaticCache(model.config, 90)}.get(kind, DynamicCache(config=model.config))
     if kind.startswith("filled"):

@@ -30,11 +30,15 @@ def run(checkpoint, tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "mode"), [*((name, "tensor") for name in FAMILIES), (MOE, "expert")])
 def test_a_split_model_generates_and_saves_as_a_whole_one(checkpoint, run, name, mode):
+    if mode == "expert" and not two_ranks.HAS_EP_SIZE:
+        pytest.skip("this version of transformers has no ep_size")
     (out, ranks), wanted = run, greedy(stock(checkpoint(name)), **two_ranks.BATCH)
     for rank in ranks:
         assert torch.equal(rank[name, mode]["tokens"], wanted)
         assert name != MOE or torch.equal(rank[name, mode]["drafted"], wanted)
         assert rank[name, mode]["share"] < 0.51
+    if name == MOE and not two_ranks.SAVES_CUT_EXPERTS:
+        pytest.skip("it generates, but this version of torch cannot gather the experts to save them")
     source = {key: tensor.float() for key, tensor in stored_tensors(checkpoint(name)).items()}
     source.setdefault("lm_head.weight", source["model.embed_tokens.weight"])  # a split save writes a tied head out
     assert_same_tensors(stored_tensors(out / f"{name}-{mode}"), source)
