@@ -10,14 +10,14 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from numba import cfunc, njit, types
 from numba.core.ccallback import CFunc
 from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 
 LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
     sys.platform, "libtorch_cpu.so"
@@ -59,6 +59,25 @@ def _compiled_for(argument: torch.Tensor | float) -> object:
     return argument if type(argument) is Constant else type(argument)
 
 
+def native(body: Callable[..., None], signature: Signature) -> CFunc:
+    try:
+        return cfunc(signature, cache=True, **OPTIONS)(body)
+    except (RuntimeError, OSError):  # nowhere to write the cache
+        return cfunc(signature, **OPTIONS)(body)
+
+
+class Launch(NamedTuple):
+    """Shares a kernel's tasks among the threads, `grain` or more to each."""
+
+    tasks: int
+    grain: int
+    function: int
+    arguments: bytes
+
+    def __call__(self) -> None:
+        parallel_for(0, *self)
+
+
 class Kernel:
     """Wraps `body(begin, end, arguments)`, which does tasks `begin` to `end` and unpacks
     `arguments[0]`."""
@@ -68,13 +87,8 @@ class Kernel:
         self.compiled: dict[tuple[object, ...], tuple[CFunc, struct.Struct]] = {}
         self.lock = threading.Lock()
 
-    def bind(
-        self, tasks: int, grain: int, *arguments: torch.Tensor | float
-    ) -> Callable[[], object]:
-        """A call that shares the tasks among the threads, `grain` or more to each.
-
-        It keeps no tensor alive.
-        """
+    def bind(self, tasks: int, grain: int, *arguments: torch.Tensor | float) -> Launch:
+        """It keeps no tensor alive."""
         key = tuple(map(_compiled_for, arguments))
         if key not in self.compiled:
             self._compile(key)
@@ -82,7 +96,7 @@ class Kernel:
         packed = layout.pack(
             *[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
         )
-        return partial(parallel_for, 0, tasks, grain, function.address, packed)
+        return Launch(tasks, grain, cast(int, function.address), packed)
 
     def _compile(self, key: tuple[object, ...]) -> None:
         known = POINTERS | {int: types.int64, bool: types.int64, float: types.float64}
@@ -91,13 +105,6 @@ class Kernel:
         ]
         signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(fields)))
         with self.lock:
-            if key in self.compiled:
-                return
-            try:
-                function = cfunc(signature, cache=True, **OPTIONS)(self.body)
-            except (RuntimeError, OSError):  # nowhere to write the cache
-                function = cfunc(signature, **OPTIONS)(self.body)
-            self.compiled[key] = (
-                function,
-                struct.Struct("".join("d" if kind is float else "q" for kind in key)),
-            )
+            if key not in self.compiled:
+                layout = struct.Struct("".join("d" if kind is float else "q" for kind in key))
+                self.compiled[key] = native(self.body, signature), layout

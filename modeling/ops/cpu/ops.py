@@ -231,7 +231,7 @@ class CpuOps(Ops):
         )  # fmt: skip
 
     def launch(self, kernel: Kernel, tasks: int, grain: int, *arguments: Tensor | float) -> None:
-        self.recorder.run(kernel.bind(tasks, max(grain, 1), *arguments))
+        self.recorder.launch(kernel.bind(tasks, max(grain, 1), *arguments))
 
     def by_row(self, kernel: Kernel, out: Tensor, *arguments: Tensor | float) -> None:
         self.launch(
