@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
     Cache,
-    ContinuousBatchingConfig,
-    ContinuousBatchingManager,
     DynamicCache,
     GenerationConfig,
     GenerationMixin,
@@ -32,6 +30,7 @@ from ..engine.plan import Plan
 from ..hf.inputs import check_context, check_token_ids, real_columns
 from ..hf.tasks import CausalLM
 from ..private import ASSISTED, CACHE, OWN_LOOP, RIGHT_PADDING, STEP_METHODS, is_compiled, is_placed
+from .continuous import ContinuousGeneration
 from .drafters import Drafter
 from .loop import Generated, Loop, Request
 from .passes import Passes
@@ -54,7 +53,7 @@ USUAL_ARGUMENTS = {
 ModelArguments = dict[str, Any]
 
 
-class FlashGenerationMixin(CausalLM, GenerationMixin):
+class FlashGenerationMixin(ContinuousGeneration):
     @wraps(GenerationMixin.generate)
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Generated:
         OWN_LOOP.works()
@@ -112,21 +111,6 @@ class FlashGenerationMixin(CausalLM, GenerationMixin):
         return F.pad(
             attention_mask, (0, max(kwargs[CACHE].get_max_length() - attention_mask.shape[1], 0))
         )
-
-    def init_continuous_batching(
-        self,
-        generation_config: GenerationConfig | None = None,
-        continuous_batching_config: ContinuousBatchingConfig | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> ContinuousBatchingManager:
-        """Our pass reads each batch's sizes on the host, so it cannot be captured or padded from
-        outside."""
-        config = copy.copy(continuous_batching_config or ContinuousBatchingConfig())
-        config.use_cuda_graph = config.use_async_batching = config.auto_switch_to_flash = False
-        config.max_blocks_per_request = config.default_compile_level = 0
-        config.varlen_compile_config = config.decode_compile_config = None
-        return super().init_continuous_batching(generation_config, config, *args, **kwargs)
 
     # Right padding
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from test_generate import BATCH, EARLY_ENDS, favour_even_tokens
 from tiny import ERNIE, FAMILIES, HYBRID, MOE, assert_exact, assert_recorded, greedy, ours, stock, tokens
-from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, GenerationMixin, StaticCache
 
 from exaone_ernie.hub_upload.quantize import quantize
 from exaone_ernie.modeling.engine import survey
@@ -265,3 +265,34 @@ def test_generate_batch_reads_its_pages_in_place_and_replays(checkpoint, monkeyp
     for prompt in prompts:
         assert answers[tuple(prompt.tolist())] == greedy(stock(checkpoint(name)), prompt[None], 22)[0, -22:].tolist()
     assert replayed == {0, 1, 2, 3}
+
+
+@pytest.fixture
+def batching_configs(monkeypatch):
+    """Those that reach transformers' manager."""
+    configs, start = [], GenerationMixin.init_continuous_batching
+
+    def spy(model, generation_config, config, *args, **kwargs):
+        configs.append(config)
+        return start(model, generation_config, config, *args, **kwargs)
+
+    monkeypatch.setattr(GenerationMixin, "init_continuous_batching", spy)
+    return configs
+
+
+@pytest.mark.parametrize(("lengths", "answers"), [((1,), 1), ((250,), 1), ((248,), 3), ((5, 300, 20, 9, 9, 9), 1)])
+def test_generate_batch_takes_only_the_pages_that_the_job_needs(checkpoint, batching_configs, lengths, answers):
+    model, prompts = ours(checkpoint(ERNIE)), [tokens(n, seed=i).tolist() for i, n in enumerate(lengths)]
+    options = {"max_new_tokens": 8, "eos_token_id": -1, "pad_token_id": 0, "num_return_sequences": answers}
+    outputs = model.generate_batch(prompts, GenerationConfig(**options, do_sample=True, top_k=1))
+    assert {tuple(output.prompt_ids) for output in outputs.values()} == set(map(tuple, prompts))
+    for output in outputs.values():
+        assert output.generated_tokens == greedy(model, torch.tensor([output.prompt_ids]), 8)[0, -8:].tolist()
+    assert batching_configs[0].num_blocks <= 3 * len(prompts) * answers + 2
+
+
+def test_generate_batch_keeps_the_sizes_that_it_was_given(checkpoint, batching_configs):
+    model, config = ours(checkpoint(ERNIE)), GenerationConfig(max_new_tokens=2, eos_token_id=-1, pad_token_id=0)
+    config.continuous_batching_config = ContinuousBatchingConfig(num_blocks=17, max_batch_tokens=33)
+    model.generate_batch([[3, 4]], config)
+    assert (batching_configs[0].num_blocks, batching_configs[0].max_batch_tokens) == (17, 33)
