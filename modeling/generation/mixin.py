@@ -34,6 +34,7 @@ from .continuous import ContinuousGeneration
 from .drafters import Drafter
 from .loop import Generated, Loop, Request
 from .passes import Passes
+from .repeats import Repeats
 from .speculation import automatic_speculation
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class FlashGenerationMixin(ContinuousGeneration):
             attention_mask, (0, max(kwargs[CACHE].get_max_length() - attention_mask.shape[1], 0))
         )
 
-    # Right padding
+    # The prompt
 
     @RIGHT_PADDING.overrides
     def _prepare_position_ids_for_generation(
@@ -133,11 +134,35 @@ class FlashGenerationMixin(ContinuousGeneration):
     ) -> ModelOutput:
         mask = model_kwargs.get("attention_mask")
         if generation_config.prefill_chunk_size and mask is not None and not mask[:, -1].all():
-            # Only the last chunk's logits are used, and a row may end before it. We chunk in any
-            # case.
+            # Only the last chunk's logits are used, and a row may end before it.
             generation_config = copy.copy(generation_config)
-            generation_config.prefill_chunk_size = None
-        return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)
+            generation_config.prefill_chunk_size = None  # we chunk in any case
+        by_row = {
+            name: x
+            for name in ("attention_mask", "position_ids")
+            if (x := model_kwargs.get(name)) is not None and len(x) == len(input_ids)
+        }
+        may_share = len(input_ids) > 1 and self._may_share_prompts(generation_config, model_kwargs)
+        repeats = Repeats.among(input_ids, *by_row.values()) if may_share else None
+        if repeats is None:
+            return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)
+        arguments = model_kwargs | {name: repeats.once(x) for name, x in by_row.items()}
+        prompts = repeats.once(input_ids)
+        outputs = super()._prefill(prompts, generation_config, arguments, is_first_iteration)
+        model_kwargs[CACHE].batch_select_indices(repeats.sources)
+        outputs.logits = repeats.for_all(outputs.logits)
+        return outputs
+
+    def _may_share_prompts(self, config: GenerationConfig, arguments: ModelArguments) -> bool:
+        """Nobody sees the rows of the first pass, nor the cache until it has them all."""
+        cache, mask = arguments.get(CACHE), arguments.get("attention_mask")
+        is_plain = type(cache) in (DynamicCache, KVCache) and not getattr(cache, "offloading", None)
+        is_ours = is_plain and id(cache) not in GENERATING
+        is_simple = arguments.get("inputs_embeds") is None and (mask is None or mask.ndim == 2)
+        if not (is_ours and is_simple) or config.output_hidden_states:
+            return False
+        found = self._unobserved_plan(config, arguments)
+        return found is not None and found[0].reason is None
 
     # Our loop
 
@@ -145,11 +170,21 @@ class FlashGenerationMixin(ContinuousGeneration):
         self, rows: int, config: GenerationConfig, synced_gpus: bool, arguments: ModelArguments
     ) -> tuple[Plan, KVCache] | None:
         """None unless our loop would skip nothing that the caller can observe."""
+        found = None if synced_gpus else self._unobserved_plan(config, arguments)
+        if found is None or not found[0].kind.is_packed:
+            return None
+        cache = self._own_cache(rows, config, arguments, *found)
+        return None if cache is None else (found[0], cache)
+
+    def _unobserved_plan(
+        self, config: GenerationConfig, arguments: ModelArguments
+    ) -> tuple[Plan, Tensor] | None:
+        """And a tensor like its activations. None if anything outside the layers is unusual."""
         given = {
             name for name, value in arguments.items() if value is not None and value is not False
         }
         is_usual = {"use_cache", "position_ids", CACHE} <= given <= USUAL_ARGUMENTS
-        if not is_usual or synced_gpus or config.output_attentions:
+        if not is_usual or config.output_attentions:
             return None
         if not (OWN_LOOP.works() and self._steps_as_written() and self.can_pack_logits()):
             return None
@@ -157,11 +192,7 @@ class FlashGenerationMixin(ContinuousGeneration):
         if not (is_tokenwise(decoder.embed_tokens) and is_tokenwise(decoder.rotary_emb)):
             return None
         like = decoder.embed_tokens(torch.zeros(1, dtype=torch.long, device=self.input_device))
-        plan = decoder.plan(like)
-        cache = (
-            self._own_cache(rows, config, arguments, plan, like) if plan.kind.is_packed else None
-        )
-        return None if cache is None else (plan, cache)
+        return decoder.plan(like), like
 
     def _own_cache(
         self,
