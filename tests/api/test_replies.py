@@ -32,7 +32,8 @@ def test_a_built_repos_tokenizer_parses_whole_and_cut_at_every_position(checkpoi
     tokenizer = AutoTokenizer.from_pretrained(build(source, tmp_path / "repo"), trust_remote_code=False)
     prompt, text = prompt_of(tokenizer, thinking), text + end
     assert prompt == prompt_of(make_tokenizer(template), thinking)
-    assert list(parts(tokenizer.parse_response(tokenizer.encode(text), prefix=prompt))) == wanted
+    for form in (list, torch.tensor):
+        assert list(parts(tokenizer.parse_response(form(tokenizer.encode(text)), prefix=form(prompt)))) == wanted
     for cut in range(len(text) + 1):
         parser = tokenizer.get_response_parser(prefix=prompt)
         parser.feed(text[:cut]), parser.feed(text[cut:])

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.client import HTTPConnection
+from pathlib import Path
 
 import openai
 import pytest
@@ -285,6 +286,24 @@ def test_reasoning_and_calls_reach_the_client_apart(tiny, monkeypatch, script, s
     if calls and not stream:
         result = {"role": "tool", "tool_call_id": messages[0].tool_calls[0].id, "content": "맑음"}
         assert chat(client, [*FRANCE, messages[0], result], **options).usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_the_manuals_tool_call_runs_from_start_to_end(tiny, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
+    dictate(monkeypatch, tiny[1], f"<tool_call>{CALL}</tool_call>")
+    exec(manual.split("```python")[1].split("```")[0].replace("8000", str(tiny[0].base_url.port)), example := {})
+    assert json.loads(example["messages"][-1]["content"])["city"] == json.loads(CALL)["arguments"]["city"]
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_schema_is_lenient(trained):
+    def answer(**extra):
+        schema = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+        form = {"type": "json_schema", "json_schema": {"name": "one", "schema": schema | extra}}
+        return json.loads(chat(trained[0], response_format=form).choices[0].message.content)
+
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        answer()
+    assert answer(**{"x-guidance": {"lenient": True}}) == [1]
 
 
 def test_a_schema_binds_only_after_the_reasoning(tiny, monkeypatch):
