@@ -5,7 +5,7 @@ Costs are counted in plain steps. Timing steers these choices, and none of them 
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import mul
 
 from .drafters import Drafter, Evidence
@@ -14,6 +14,7 @@ PRIOR_WEIGHT = 3  # in guesses
 # What a round leaves of the counts. As they fade, a drafter that failed gets another try.
 MEMORY = 0.993
 LEARNING_RATE = 0.15
+LEAST_CHANCE = 0.1  # below this, a draft is not worth weighing
 
 
 def _nudged(estimate: float, observed: float, rate: float = LEARNING_RATE) -> float:
@@ -47,7 +48,8 @@ class Controller:
         """
         worth = max(self.recent_tokens / self.recent_cost, 1.0)
         guess_cost = self.guess_costs.get(drafter.name, drafter.prior_cost)
-        all_right = accumulate(map(self.chance, (*made, *coming)), mul)
+        chances = accumulate(map(self.chance, (*made, *coming)), mul)
+        all_right = takewhile(lambda chance: chance >= LEAST_CHANCE, chances)
         best = 0.0, 0
         for length, tokens in enumerate(accumulate(all_right), 1):
             cost = self.pass_costs[length + 1] - 1 + guess_cost * max(length - len(made), 0)

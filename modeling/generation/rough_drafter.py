@@ -117,7 +117,7 @@ class RoughDrafter(Drafter):
 
     def outlook(self, input_ids: Tensor, room: int) -> Sequence[Evidence]:
         is_ready = self.copy.rough_head and self.passes.plan is self.exact
-        return [UNSEEN] * room if is_ready and not self.exact.has_moved() else []
+        return [UNSEEN] * room if is_ready else []
 
     def observe(self, input_ids: Tensor, kept: int, seconds: float) -> None:
         self.copy.grow(seconds)
@@ -125,6 +125,8 @@ class RoughDrafter(Drafter):
     def guesses(self, input_ids: Tensor) -> Iterator[Guess]:
         from ..ops.cpu.rough import RoughOps
 
+        if self.exact.has_moved():
+            return
         copy, exact, ops = self.copy, self.exact, RoughOps(self.copy.copies)
         assert copy.rough_head is not None
         if (recordings := copy.recordings.get(exact.survey)) is None:

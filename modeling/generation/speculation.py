@@ -70,8 +70,10 @@ class Speculation:
     def check(self, latest: Tensor, drafts: Drafts) -> Tensor:
         """The logits after the `latest` tokens [rows, 1], and after each draft that may be used."""
         passes, controller, start = self.passes, self.controller, time.perf_counter()
-        drafted = sent([token for tokens in drafts for token in tokens], latest.device)
-        tokens = torch.cat([latest, drafted.view(-1, len(latest)).T], 1)
+        tokens = latest
+        if drafts:
+            drafted = sent([token for position in drafts for token in position], latest.device)
+            tokens = torch.cat([latest, drafted.view(-1, len(latest)).T], 1)
         logits = passes.logits(tokens)
         if controller is not None:
             controller.note_pass(tokens.shape[1], time.perf_counter() - start)
