@@ -7,7 +7,7 @@ import tomllib
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from statistics import harmonic_mean, mean
+from statistics import harmonic_mean, mean, median
 from typing import Any
 from unittest import mock
 
@@ -96,13 +96,14 @@ def gains(results: Results, work: Path, size: str) -> None:
 
 
 def on_and_off(model: Any, ids: torch.Tensor, count: int, rounds: int, **options: Any) -> dict[str, float]:
-    """Speeds with drafts over those without."""
-    trials = {drafts: partial(time_generate, model, ids, count, drafts=drafts, **options) for drafts in (False, True)}
-    speeds = interleaved(trials, rounds)
-    return {
-        "first token": speeds[True].prefill / speeds[False].prefill,
-        "decode": speeds[True].decode / speeds[False].decode,
-    }
+    """Speeds with drafts over those without, pair by pair: the machine's drift is larger than the difference."""
+
+    def pair() -> tuple[float, float]:
+        off, on = (time_generate(model, ids, count, drafts=drafts, **options) for drafts in (False, True))
+        return on.prefill / off.prefill, on.decode / off.decode
+
+    pair()
+    return dict(zip(("first token", "decode"), map(median, zip(*(pair() for _ in range(rounds))))))
 
 
 def worst_cases(results: Results, work: Path, rounds: int) -> None:

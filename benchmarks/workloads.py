@@ -1,4 +1,4 @@
-"""Ragged batches, many requests, long context and drafted tokens, on a CPU with random bfloat16 weights."""
+"""Ragged batches, samples, many requests, long context and drafted tokens, on a CPU with random bfloat16 weights."""
 
 import copy
 from functools import partial
@@ -37,6 +37,13 @@ def ragged(models: dict[str, Any], rounds: int) -> dict[str, float]:
         for case, inputs in cases.items()
     }
     return interleaved(trials, rounds)
+
+
+def samples(models: dict[str, Any], rounds: int) -> dict[str, float]:
+    """Seconds for eight samples of 16 tokens after a prompt of 512."""
+    ids = random_prompt(models["ours"], 1, 512)
+    options = {"do_sample": True, "num_return_sequences": 8, "max_new_tokens": 16, "min_new_tokens": 16}
+    return interleaved({name: timed(model.generate, ids, **options) for name, model in models.items()}, rounds)
 
 
 class OwnLengths(StoppingCriteria):
@@ -118,13 +125,15 @@ def drafting(model: Any, rounds: int) -> dict[str, float]:
 @torch.no_grad()
 def main() -> None:
     options = parser(__doc__, "workloads")
-    options.add_argument("--parts", nargs="+", default=["ragged", "requests", "checking", "drafting", "context"])
+    every = ["ragged", "samples", "requests", "checking", "drafting", "context"]
+    options.add_argument("--parts", nargs="+", default=every)
     arguments = options.parse_args()
     results, work, rounds = Results(arguments.out), arguments.work, arguments.rounds
     ours = exaone_ernie.from_pretrained(checkpoint(work, *SHAPES["ERNIE 0.3B"]), backend="numba", drafts=False)
     models = {"ours": ours, "stock": stock_twin(ours)}
     parts = {
         "ragged": lambda: ragged(models, rounds),
+        "samples": lambda: samples(models, min(rounds, 2)),
         "requests": lambda: requests(models, 1),
         "checking": lambda: checking(models, 2 * rounds - 1),
         "drafting": lambda: drafting(
