@@ -20,7 +20,8 @@ import exaone_ernie
 from common import Results, parser
 from drafts import PROMPTS, trained
 from exaone_ernie.hub_upload.calibration_text import own_text
-from exaone_ernie.hub_upload.quantize import quantize
+from exaone_ernie.hub_upload.quantize import quantize, role_of
+from exaone_ernie.hub_upload.rounding import rounded
 from exaone_ernie.measure import bytes_per_token
 from llama_peer import Llama, gguf_for
 
@@ -56,6 +57,16 @@ def predictions(logits_of: Callable[[Tensor], Tensor], passages: list[Passage]) 
 def ours(folder: Path, **options: Any) -> tuple[Callable[[Tensor], Tensor], float]:
     model = exaone_ernie.from_pretrained(folder, **options)
     return lambda ids: model(ids[None], use_cache=False).logits[0], bytes_per_token(model)
+
+
+def one_role(folder: Path, role: str) -> tuple[Callable[[Tensor], Tensor], float]:
+    """Only these matrices are rounded, as by --fast. The bytes are those that 8 bits would add to a token."""
+    model, count = exaone_ernie.from_pretrained(folder), 0
+    for name, module in model.named_modules():
+        if role_of(f"{name}.weight") == role:
+            module.weight = torch.nn.Parameter(rounded(module.weight, 4, 32).dense(model.dtype))
+            count += module.weight.numel()
+    return lambda ids: model(ids[None], use_cache=False).logits[0], count * (8.125 - 4.5) / 8
 
 
 def peer(path: Path) -> tuple[Callable[[Tensor], Tensor], float]:
@@ -103,6 +114,8 @@ def compare(results: Results, work: Path, size: str, skipped: list[str]) -> None
                 quantize(folder, packed, int(label[0]), **options)
                 timing["seconds"] = time.perf_counter() - start
             report(label, *ours(packed), **timing)
+    for role in () if "roles" in skipped else ("head", "qkv", "output", "gate_up", "down"):
+        report(f"only {role}", *one_role(folder, role))
     for kind in PEERS[size]:
         if "llama.cpp" not in skipped:
             report(kind, *peer(gguf_for(folder, kind)))
@@ -114,7 +127,7 @@ def compare(results: Results, work: Path, size: str, skipped: list[str]) -> None
 def main() -> None:
     options = parser(__doc__, "quality")
     options.add_argument("--sizes", nargs="+", default=list(PEERS))
-    options.add_argument("--skip", nargs="+", default=[], help="such as '8 bits' or imatrix")
+    options.add_argument("--skip", nargs="+", default=[], help="such as '8 bits', roles or imatrix")
     arguments = options.parse_args()
     results = Results(arguments.out)
     for size in arguments.sizes:
