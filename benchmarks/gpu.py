@@ -7,9 +7,12 @@ leaves its traceback in the results and stops nothing else. What the limit cuts 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,26 +29,45 @@ from gpu_tuning import tune, write_table
 SHAPES = ("ERNIE-4.5-0.3B-PT", "EXAONE-4.0-1.2B", "ERNIE-4.5-21B-A3B-PT", "EXAONE-4.0-32B")
 # The most of the time that the tests, and then any one part, may take.
 TESTS_SHARE, PART_SHARE = 0.3, 0.2
-LOG_LINES = 800
+# Exactness needs room for a float32 copy. Tuning needs only enough layers to overflow the L2 cache.
+DEPTHS = {"exactness": 4, "tuning": 8}
+GRACE_SECONDS = 5
+LOG_LINES = 500  # from each end
+
+
+def output_of(command: list[str], seconds: float) -> tuple[list[str], int | None]:
+    """The lines that the command printed, and its exit status. That is None if it had to be stopped."""
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = None
+            process.send_signal(signal.SIGINT)  # pytest then prints its failures, and a part where it stood
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # workers would hold on to the GPU's memory
+            process.wait()
+        output.seek(0)
+        return output.read().splitlines(), status
 
 
 def run(command: list[str], seconds: float) -> dict[str, object]:
-    """The figures that the command printed within the time, how it ended, and its last words if it did not end well."""
-    if seconds < 5:
+    """The figures that the command printed within the time, how it ended, and its log if it did not end well."""
+    if seconds < GRACE_SECONDS:
         return {"ending": "not started: out of time"}
-    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "HF_HUB_OFFLINE": "1"}
-    try:
-        done = subprocess.run(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=seconds
-        )
-        output, ending = done.stdout, "failed" if done.returncode else "done"
-    except subprocess.TimeoutExpired as late:
-        output, ending = late.stdout or b"", "cut off: out of time"
-    lines = output.decode(errors="replace").splitlines()
+    lines, status = output_of(command, seconds)
     figures = {key: value for line in lines if line.startswith('{"') for key, value in json.loads(line).items()}
     log = [line for line in lines if not line.startswith('{"')]
-    warnings = [line for line in log if "exaone-ernie:" in line]
-    return figures | {"ending": ending, "log": warnings + log[-1:] if ending == "done" else log[-LOG_LINES:]}
+    if status == 0:
+        return figures | {"ending": "done", "log": [line for line in log[:-1] if "exaone-ernie:" in line] + log[-1:]}
+    has_failed = status is not None or any(line.startswith(("FAILED ", "ERROR ")) for line in log)
+    if len(log) > 2 * LOG_LINES:  # the first fault often causes the later ones
+        log[LOG_LINES:-LOG_LINES] = ["..."]
+    return figures | {"ending": "failed" if has_failed else "cut off: out of time", "log": log}
 
 
 def tests(selection: str) -> list[str]:
@@ -74,11 +96,8 @@ def arguments() -> argparse.Namespace:
 
 
 def run_part(part: str, shape: str, options: argparse.Namespace) -> None:
-    if part == "tuning":
-        return tune(shape, options)
-    # Exactness needs a float32 copy too, so it takes the published widths but not the depth.
-    layers = options.layers or (4 if part == "exactness" else None)
-    PARTS[part](load_subject(shape, layers, torch.bfloat16, options.device), options)
+    model = load_subject(shape, options.layers or DEPTHS.get(part), torch.bfloat16, options.device)
+    (tune if part == "tuning" else PARTS[part])(model, options)
 
 
 def main() -> int:
@@ -87,6 +106,7 @@ def main() -> int:
         with torch.no_grad():
             run_part(*options.part, options)
         return 0
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
     seconds = 60 * options.minutes
     deadline, parts = time.monotonic() + seconds, ["tuning"] if options.tune else options.parts
     results = Results(options.out or RESULTS / ("gpu-tuning.json" if options.tune else "gpu.json"), options.device)
@@ -95,10 +115,11 @@ def main() -> int:
         results.add("tests", run(tests(options.tests), TESTS_SHARE * seconds))
         endings.append(results["tests"]["ending"])
     for part in (part for part in parts if part != "tests"):
-        share = 1 / len(options.shapes) if options.tune else PART_SHARE
-        for shape in options.shapes:
+        for done, shape in enumerate(options.shapes):
+            left = deadline - time.monotonic()
+            allowed = left / (len(options.shapes) - done) if options.tune else min(left, PART_SHARE * seconds)
             command = [sys.executable, __file__, *sys.argv[1:], "--part", part, shape]
-            figures = run(command, min(deadline - time.monotonic(), share * seconds))
+            figures = run(command, allowed)
             results.add(f"{shape}: {part}", figures)
             endings.append(figures["ending"])
             if options.tune:

@@ -42,6 +42,14 @@ def test_drawn_weights_are_those_of_the_written_checkpoint_and_stock_shares_them
         assert_exact(subject(ids).logits, ours(checkpoint(MOE))(ids).logits)
 
 
+def test_the_gemm_probe_times_nothing_but_a_product():
+    probe = measure.gemm_probe(torch.device("cpu"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        probe()
+    ops = {event.name for event in profile.events()}
+    assert "aten::mm" in ops and not ops & {"aten::copy_", "aten::clone", "aten::contiguous"}
+
+
 @pytest.mark.parametrize(("name", "gigabytes"), [(ERNIE, 0.72), (MOE, 6.7)])
 def test_bytes_read_for_a_token(name, gigabytes):
     settings = published_config(name)

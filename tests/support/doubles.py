@@ -4,6 +4,7 @@ They are strict. Each refuses what the real thing refuses, and the graph freezes
 """
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -103,17 +104,33 @@ def with_kvcache(q, k, v, ends, rows, starts, causal, window, scale):
     return torch.stack([attend_one(x, k[row, a:b], v[row, a:b], causal, window, scale) for x, row, a, b in bounds])
 
 
+@contextmanager
+def host_reads():
+    """Lists the calls that would make the host wait for a GPU. Those inside an op or a kernel do not count."""
+    reads, waiting_ops = [], (aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.masked_select, aten.equal)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket in waiting_ops:
+                reads.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    def watched(name, method):
+        def read(*args, **kwargs):
+            if torch._C._len_torch_dispatch_stack():
+                reads.append(name)
+            return method(*args, **kwargs)
+
+        return read
+
+    methods = {name: watched(name, getattr(torch.Tensor, name)) for name in ("tolist", "numpy", "cpu")}
+    with patch.multiple(torch.Tensor, **methods), Watch():
+        yield reads
+
+
 class Graphs(TorchDispatchMode):
     """Records torch ops and kernel launches with their arguments, and replays them on the same memory."""
 
-    HOST_READS = (
-        aten._local_scalar_dense,
-        aten.nonzero,
-        aten._unique2,
-        aten.masked_select,
-        aten.equal,
-        aten.lift_fresh,
-    )
     NO_LAUNCH = (aten.empty, aten.new_empty, aten.empty_like)
 
     def __init__(self, launch):
@@ -121,13 +138,16 @@ class Graphs(TorchDispatchMode):
         self.real_launch, self.tape, self.tapes, self.replays = launch, None, [], 0
 
     def launch(self, kernel, grid, *arguments, **constants):
+        def call():
+            with _disable_current_modes():
+                self.real_launch(kernel, grid, *arguments, **constants)
+
         if self.tape is not None:
-            self.tape.append((kernel.fn.__name__, lambda: self.real_launch(kernel, grid, *arguments, **constants)))
-        with _disable_current_modes():
-            self.real_launch(kernel, grid, *arguments, **constants)
+            self.tape.append((kernel.fn.__name__, call))
+        call()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op.overloadpacket not in self.HOST_READS, f"{op} makes the host wait"
+        assert op.overloadpacket is not aten.lift_fresh, "a graph cannot copy a new tensor from the host"
         result = op(*args, **kwargs or {})
 
         def again():
@@ -140,24 +160,12 @@ class Graphs(TorchDispatchMode):
 
     def record(self, run, device):
         self.tape = tape = []
-        readers = {name: getattr(torch.Tensor, name) for name in ("tolist", "numpy", "cpu")}
-
-        def guarded(name):
-            def read(*args, **kwargs):
-                assert not torch._C._len_torch_dispatch_stack(), f"{name}() makes the host wait"
-                return readers[name](*args, **kwargs)
-
-            return read
-
         try:
-            for name in readers:
-                setattr(torch.Tensor, name, guarded(name))
-            with self:
+            with host_reads() as reads, self:
                 result = run()
         finally:
             self.tape = None
-            for name in readers:
-                delattr(torch.Tensor, name)
+        assert not reads, f"{reads} make the host wait"
         result.fill_(torch.nan)  # a capture computes nothing
         self.tapes.append([name for name, _ in tape])
 

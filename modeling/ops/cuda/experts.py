@@ -53,7 +53,7 @@ class CudaExpertOps(ExpertOps):
         self, x: Tensor, chosen: Tensor, weights: Tensor, bank: ExpertBank, shared: Tensor | None
     ) -> Tensor:
         bank.check(x, chosen, weights, shared)
-        gate, _, down = bank.experts[0]
+        gate, up, down = bank.experts[0]
         count, pairs = len(bank.experts), chosen.numel()
         common = {"EXPERTS": count, "TOP_K": chosen.shape[1], "ALIGNED": bank.is_aligned}
         common["ADAPTED"] = bool(bank.ranks)
@@ -72,7 +72,8 @@ class CudaExpertOps(ExpertOps):
             )
 
         def by_pair(rows: Tensor, matrix: Matrix) -> Tensor:
-            tiles, outputs = tiling(per_expert, matrix, x.dtype), x.new_empty(pairs, matrix.rows)
+            tiles = tiling(per_expert, [gate, up] if matrix is gate else [down], x.dtype)
+            outputs = x.new_empty(pairs, matrix.rows)
             most = pairs if per_expert == 1 else pairs // tiles["BLOCK_M"] + min(count, pairs)
             launch(
                 experts_kernel, (blocks(matrix.rows, tiles["BLOCK_N"]), most),
@@ -84,7 +85,7 @@ class CudaExpertOps(ExpertOps):
 
         inner, out, addend = by_pair(x, gate), torch.empty_like(x), x if shared is None else shared
         if per_expert == 1:
-            tiles = tiling(1, down, x.dtype) | NO_SPILLS
+            tiles = tiling(1, [down], x.dtype) | NO_SPILLS
             launch(
                 down_kernel, (blocks(down.rows, tiles["BLOCK_N"]), len(x)),
                 inner, out, bank.addresses, *tensors_of(down), chosen, weights, addend,

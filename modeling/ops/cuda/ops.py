@@ -12,7 +12,7 @@ from ..weights import Destination, Matrix, NormWeights, OwedNorm, Pairing, Rotat
 from .graph import record_graph
 from .kernels import gate_kernel, norm_kernel, rotate_store_kernel
 from .matmul import FIRST_NORM, NO_NORM, NORM_OF_SUM, SUM_OF_NORM, linear_kernel
-from .tuned import TUNED, TileKey
+from .tuned import TUNED, Tile, TileKey
 
 # Up to this many tokens a step is bound by launches and by reading the weights. Beyond it cuBLAS is
 # better.
@@ -37,39 +37,45 @@ def padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def tile_key(tokens: int, matrix: Matrix) -> TileKey:
-    device = matrix.data.device
+def tile_key(tokens: int, matrices: Sequence[Matrix]) -> TileKey:
+    first, device = matrices[0], matrices[0].data.device
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    return (
-        capability,
-        1 if tokens == 1 else max(padded(tokens), 16),
-        matrix.rows,
-        matrix.columns,
-        matrix.bits,
-    )
-
-
-def tiling(tokens: int, matrix: Matrix, dtype: torch.dtype) -> dict[str, int]:
-    """Few tokens get narrow, deep tiles, so that every multiprocessor reads even a small matrix."""
-    key, stages = tile_key(tokens, matrix), 3
-    if key in TUNED and dtype != torch.float32:
-        m, (n, k, warps, stages) = key[1], TUNED[key]
-    elif tokens == 1:
-        m, n, k, warps = 1, 4, 512, 4
-    elif dtype == torch.float32:
-        m, n, k, warps = 16, 32, 32, 4
-    elif tokens <= SMALL_BATCH:
-        m, n, k, warps = key[1], 16, 128 if matrix.bits or tokens > 16 else 256, 4
+    if tokens <= SMALL_BATCH:
+        block = 1 if tokens == 1 else max(padded(tokens), 16)
     else:
-        m, n, k, warps = (64, 64, 64, 4) if tokens <= 128 or matrix.bits else (128, 64, 64, 8)
+        block = 64 if tokens <= 128 or first.bits else 128
+    rows = sum(matrix.rows for matrix in matrices)
+    return TileKey(capability, block, rows, first.columns, first.bits)
+
+
+def tile_for(key: TileKey) -> Tile:
+    """Few tokens get narrow, deep tiles, so that every multiprocessor reads even a small matrix."""
+    defaults = {
+        1: Tile(4, 512),
+        16: Tile(16, 128 if key.bits else 256),
+        32: Tile(16, 128),
+        64: Tile(64, 64),
+        128: Tile(64, 64, warps=8),
+    }
+    return TUNED.get(key, defaults[key.tokens])
+
+
+def tiling(tokens: int, matrices: Sequence[Matrix], dtype: torch.dtype) -> dict[str, int]:
+    """The constants of one launch over `matrices`, which share a format."""
+    key, matrix = tile_key(tokens, matrices), matrices[0]
+    if dtype == torch.float32 and tokens > 1:
+        block, tile = 16, Tile(32, 32)
+    else:
+        block, tile = key.tokens, tile_for(key)
     shape = {
         "K": matrix.columns,
         "BITS": matrix.bits,
         "GROUP": matrix.group,
         "ZEROS": matrix.has_zeros,
     }
-    options = {"num_warps": warps, "num_stages": stages} | (NO_SPILLS if m > 1 else {})
-    return shape | {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k} | options
+    sizes = {"BLOCK_M": block, "BLOCK_N": tile.rows, "BLOCK_K": tile.columns}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    return shape | sizes | options | (NO_SPILLS if block > 1 else {})
 
 
 def norm_arguments(x: Tensor, owed: OwedNorm | None) -> tuple[tuple[Tensor | float, ...], int]:
@@ -203,7 +209,7 @@ class CudaOps(Ops):
         gated: bool = False,
         owed: OwedNorm | None = None,
     ) -> None:
-        tiles = tiling(len(x), matrices[0], x.dtype)
+        tiles = tiling(len(x), matrices, x.dtype)
         row_blocks = sum(
             blocks(matrix.rows, tiles["BLOCK_N"])
             for matrix in (matrices[:1] if gated else matrices)

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import op_cases
 import pytest
 import torch
-from doubles import Graphs
+from doubles import Graphs, host_reads
 from stepping import assert_as_precise, stepwise_logits
 from tiny import ERNIE, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 pytest.importorskip("triton")
 from exaone_ernie.modeling.cache.storage import Spares
+from exaone_ernie.modeling.generation.speculation import Speculation
 from exaone_ernie.modeling.ops.cuda import experts as cuda_experts
 from exaone_ernie.modeling.ops.cuda import ops as cuda_ops
 
@@ -170,8 +171,49 @@ def test_a_few_tokens_are_checked_in_calls_that_split_the_keys(checkpoint, flash
     assert flash and all(call["api"] == "kvcache" or (call["max_q"], call["window"]) == (1, (-1, -1)) for call in flash)
 
 
-def test_a_tuned_tile_is_used(monkeypatch):
-    matrix = op_cases.Trial(None, torch.float16, 0).matrix(8, 64)
-    monkeypatch.setitem(cuda_ops.TUNED, cuda_ops.tile_key(3, matrix), (64, 32, 2, 5))
-    tiles = cuda_ops.tiling(9, matrix, torch.float16)
-    assert [tiles[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")] == [16, 64, 32, 2, 5]
+def test_a_drafted_round_waits_only_for_its_draft_and_for_float16s_overflow(checkpoint, flash, graphs, monkeypatch):
+    waits = {"draft": [], "check": []}
+
+    def counted(name, method):
+        def call(*args):
+            with host_reads() as reads:
+                result = method(*args)
+            waits[name].append(len(reads))
+            return result
+
+        return call
+
+    model = ours(checkpoint(MOE, **SETTINGS[MOE]), torch.float16, backend="triton")
+    first = greedy(model, tokens(1, 1), 4, use_mtp=True)  # which also checks and records each size
+    # The engine would take the counting for a trace, and step down.
+    monkeypatch.setattr("exaone_ernie.modeling.engine.engine.is_under_a_transform", lambda: False)
+    for name in waits:
+        monkeypatch.setattr(Speculation, name, counted(name, getattr(Speculation, name)))
+    assert torch.equal(greedy(model, tokens(1, 1), 4, use_mtp=True), first)
+    assert max(waits["draft"]) == max(waits["check"]) == 1
+
+
+def test_a_tuned_tile_is_used_by_its_launch_alone(monkeypatch):
+    def tile(tokens, matrices):
+        tiles = cuda_ops.tiling(tokens, matrices, torch.float16)
+        return [tiles[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")]
+
+    square = op_cases.Trial(None, torch.float16, 0).matrix(64, 64)  # as both Q and the output projection may be
+    others = (9, [square]), (1, [square] * 3), (17, [square] * 3)
+    before = [tile(*launch) for launch in others]
+    monkeypatch.setitem(cuda_ops.TUNED, cuda_ops.tile_key(3, [square] * 3), cuda_ops.Tile(64, 32, 2, 5))
+    assert tile(9, [square] * 3) == [16, 64, 32, 2, 5]
+    assert [tile(*launch) for launch in others] == before
+
+
+def test_the_router_has_a_program_for_each_expert(checkpoint, graphs, monkeypatch):
+    grids = {}
+
+    def launch(kernel, grid, *arguments, **constants):
+        grids[kernel] = grid
+        graphs.launch(kernel, grid, *arguments, **constants)
+
+    monkeypatch.setattr(cuda_experts, "launch", launch)
+    model = ours(checkpoint(MOE, **SETTINGS[MOE]), backend="triton")
+    model(tokens(1, 1))
+    assert grids[cuda_experts.route_kernel] == (model.config.moe_num_experts, 1)
