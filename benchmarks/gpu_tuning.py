@@ -21,7 +21,7 @@ TABLE = ROOT / "modeling" / "ops" / "cuda" / "tuned.py"
 # The values to try. One field of the tile is varied at a time.
 SINGLE_TOKEN = {"rows": (1, 2, 4, 8, 16), "columns": (256, 512, 1024, 2048), "warps": (2, 4, 8)}
 SEVERAL_TOKENS = {"rows": (16, 32, 64), "columns": (64, 128, 256, 512), "warps": (2, 4, 8), "stages": (2, 3, 5)}
-ROUNDS, ROUND_SECONDS = 5, 0.02
+ROUNDS, ROUND_SECONDS = 8, 0.02
 WORTHWHILE = 0.997  # of the whole step, in which one launch is a small part
 
 
@@ -58,7 +58,7 @@ class Step:
 def sweep(model: Any, batch: int, key: TileKey, best: Step) -> Step:
     """Leaves the best tile for `key` in the table, and returns the step that has it."""
     start = tile = cuda_ops.tile_for(key)
-    share, refused = 1.0, {}
+    refused = {}
     for field, values in (SINGLE_TOKEN if key.tokens == 1 else SEVERAL_TOKENS).items():
         for rival in [tile._replace(**{field: value}) for value in values if value != getattr(tile, field)]:
             TUNED[key] = rival
@@ -67,12 +67,11 @@ def sweep(model: Any, batch: int, key: TileKey, best: Step) -> Step:
             except RuntimeError as error:
                 refused[str(rival)] = str(error)[:300]
                 continue
-            times = measure.interleaved({"rival": step.seconds, "best": best.seconds}, ROUNDS, warm_up=False)
-            if times["rival"] < WORTHWHILE * times["best"]:
-                tile, best, share = rival, step, share * times["rival"] / times["best"]
+            # It must win every round, or the luckiest of many equal tiles would be written down.
+            if all(step.seconds() < WORTHWHILE * best.seconds() for _ in range(ROUNDS)):
+                tile, best = rival, step
     TUNED[key] = tile
-    figures = {"key": key, "tile": tile, "before": start, "share of the step's time before": share, "refused": refused}
-    report(str(key), figures)
+    report(str(key), {"key": key, "tile": tile, "before": start, "refused": refused})
     return best
 
 
