@@ -1,5 +1,6 @@
 """The models that a benchmark compares."""
 
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -27,12 +28,10 @@ def load_subject(
     subject.to_empty(device=device).eval().tie_weights()
     rope = subject.model.rotary_emb
     rope.inv_freq.copy_(rope.frequencies()[0])
-    for name, tensor in random_tensors(settings, device=str(device)):
-        # A shorter walk.
-        owner = ".".join(name.split(".")[:3]) if name.startswith("model.layers.") else ""
-        subject.get_submodule(owner).load_state_dict(
-            {name.removeprefix(owner).lstrip("."): tensor}, strict=False
-        )
+    # A layer at a time: all would double the memory, and each expert alone would restack the rest.
+    tensors = random_tensors(settings, device=str(device))
+    for _, layer in groupby(tensors, key=lambda named: named[0].split(".")[:3]):
+        subject.load_state_dict(dict(layer), strict=False)
     return subject
 
 
