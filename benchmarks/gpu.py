@@ -38,6 +38,7 @@ LOG_LINES = 500  # from each end
 def output_of(command: list[str], seconds: float) -> tuple[list[str], int | None]:
     """The lines that the command printed, and its exit status. That is None if it had to be stopped."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "HF_HUB_OFFLINE": "1"}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
         try:
@@ -106,7 +107,6 @@ def main() -> int:
         with torch.no_grad():
             run_part(*options.part, options)
         return 0
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
     seconds = 60 * options.minutes
     deadline, parts = time.monotonic() + seconds, ["tuning"] if options.tune else options.parts
     results = Results(options.out or RESULTS / ("gpu-tuning.json" if options.tune else "gpu.json"), options.device)
