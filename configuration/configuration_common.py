@@ -133,6 +133,10 @@ class CheckedConfig(StockConfig):  # type: ignore[misc, valid-type]
         return getattr(self, "head_dim", None) or self.hidden_size // self.num_attention_heads
 
     @property
+    def cached_numbers_per_token(self) -> int:
+        return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_size
+
+    @property
     def context_limit(self) -> int:
         """Scaled RoPE reaches past `max_position_embeddings`, but llama3's is counted in it."""
         rope, limit = self.rope_parameters, self.max_position_embeddings

@@ -8,7 +8,7 @@ from transformers.quantizers import AutoQuantizationConfig
 from ..configuration.configuration_common import Json
 from ..modeling.checkpoint.contents import Contents, check_tensors
 from ..modeling.checkpoint.files import WEIGHTS, Checkpoint, Stored
-from ..modeling.checkpoint.packing import as_scheme, check_readable, is_quantised
+from ..modeling.checkpoint.packing import as_scheme, check_readable, quantised_names
 from .families import parse_config
 from .hub_errors import is_transient, response_of
 from .source import Source
@@ -78,9 +78,7 @@ def _check_scheme(scheme: Json, tensors: dict[str, Stored]) -> None:
     with suppress(ImportError):  # the machine that builds need not have the quantiser's package
         AutoQuantizationConfig.from_dict(dict(scheme))
     method = scheme.get("quant_method", "bitsandbytes")
-    quantised = [name for name, tensor in tensors.items() if is_quantised(name, tensor)]
-    if router := next((name for name in quantised if ".mlp.gate." in name), None):
-        raise ValueError(f"{router} belongs to a quantised router")
+    quantised = quantised_names(tensors)
     is_marked = any(mark in name for name in quantised for mark in MARKS.get(method, ("",)))
     if not is_marked and scheme.get("format") != "dense":
         raise ValueError(f"no tensor is stored as {method} stores them")

@@ -42,8 +42,8 @@ class Worker:
             free = float(torch.cuda.mem_get_info(self.device)[0])
         else:  # mapped weights count as free
             free = max(available_memory() - model.get_memory_footprint(), available_memory() / 4)
-        token_size = 2 * len(self.windows) * config.num_key_value_heads * config.head_size
-        self.most_slots = int(BATCH_SHARE * free / (token_size * model.dtype.itemsize))
+        token_bytes = config.cached_numbers_per_token * model.dtype.itemsize
+        self.most_slots = int(BATCH_SHARE * free / token_bytes)
         self.context = min(config.context_limit, self.most_slots)
         self.prefixes = Prefixes(int(min(PREFIX_SHARE * free, MOST_PREFIX_BYTES)), self.windows)
         self.slice = SLICES.get(self.device.type, SLICES["cpu"])

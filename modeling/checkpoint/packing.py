@@ -79,6 +79,16 @@ def is_quantised(name: str, tensor: Stored) -> bool:
     return tensor.dtype not in FLOATS or not name.endswith(("weight", "bias"))
 
 
+def quantised_names(tensors: dict[str, Stored]) -> list[str]:
+    """Refuses a router among them."""
+    names = [name for name, tensor in tensors.items() if is_quantised(name, tensor)]
+    if router := next((name for name in names if ".mlp.gate." in name), None):
+        raise ValueError(
+            f"{router} belongs to a quantised router; only routers in floating point can be read"
+        )
+    return names
+
+
 # Schemes that we run
 
 

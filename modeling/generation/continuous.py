@@ -68,7 +68,6 @@ class ContinuousGeneration(CausalLM, GenerationMixin):
             return None
         each = (job.max_prompt_length + job.max_generated_length) // page + 1
         pages = int(job.num_requests * each * (1 + PAGES_TO_SPARE)) + 2
-        key_width = self.config.num_key_value_heads * self.config.head_size
-        numbers_per_token = 2 * len(windows) * key_width + config.max_batch_tokens
+        numbers_per_token = self.config.cached_numbers_per_token + config.max_batch_tokens
         fits = surely_fits(pages * page * numbers_per_token * self.dtype.itemsize)
         return pages if fits else None

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from ..checkpoint.contents import Contents
 from ..checkpoint.layout import PREFIX
 from ..checkpoint.loading import Load
-from ..checkpoint.packing import is_quantised, method_of
+from ..checkpoint.packing import is_quantised, method_of, quantised_names
 from ..private import set_renamings
 from .layout import HELD_MTP_NAMES, ONE_EXPERT, is_stack
 from .multi_token import MultiTokenHead
@@ -76,12 +76,7 @@ class MoeLoad(Load):
 
     def _quantiser_needs_modules(self) -> bool:
         """Whether transformers' quantiser would pass over stacked experts, or misread them."""
-        quantised = [name for name, tensor in self.tensors.items() if is_quantised(name, tensor)]
-        if router := next((name for name in quantised if ".mlp.gate." in name), None):
-            raise ValueError(
-                f"{router} belongs to a quantised router; only "
-                "routers in floating point can be read"
-            )
+        quantised = quantised_names(self.tensors)
         method = method_of(self.stored_scheme or self.asked_scheme)
         if method in STACKING_METHODS:
             return False
