@@ -31,6 +31,8 @@ SETTINGS = {
     ERNIE: SMALL,
     MOE: SMALL | {"moe_intermediate_size": 8, "moe_layer_end_index": 1},
 }
+# For tests in which attention plays no part.
+one_interface = pytest.mark.parametrize("flash", ["torch"], indirect=True)
 
 
 @pytest.fixture
@@ -107,6 +109,7 @@ def test_launches_in_a_step(checkpoint, flash, graphs):
     assert launches(MOE, **three_layers, moe_layer_end_index=2) - launches(MOE) == 10
 
 
+@one_interface
 def test_graphs_are_bounded_and_dropped_when_the_model_changes(checkpoint, flash, graphs, monkeypatch):
     monkeypatch.setattr(cuda_ops.CudaOps, "spare_bytes", 1200)
     model, ids = ours(checkpoint(ERNIE, **SMALL), torch.float16), tokens(1, 12)
@@ -123,6 +126,7 @@ def test_graphs_are_bounded_and_dropped_when_the_model_changes(checkpoint, flash
 
 
 @pytest.mark.parametrize("when", ["at the check", "later"])
+@one_interface
 def test_a_failed_capture_is_said_once_and_survived(checkpoint, flash, graphs, monkeypatch, said, when):
     def fail(*_):
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -136,6 +140,7 @@ def test_a_failed_capture_is_said_once_and_survived(checkpoint, flash, graphs, m
     assert len(said) == 1 and "stream is capturing" in said[0]
 
 
+@one_interface
 def test_one_spoilt_capture_does_not_turn_graphs_off(checkpoint, flash, graphs, monkeypatch, said):
     attempts = iter([lambda *_: torch.empty(-1)])  # a RuntimeError
     monkeypatch.setattr(cuda_ops, "record_graph", lambda *args: next(attempts, graphs.record)(*args))
@@ -143,6 +148,7 @@ def test_one_spoilt_capture_does_not_turn_graphs_off(checkpoint, flash, graphs, 
     assert graphs.replays >= 2 and not said
 
 
+@one_interface
 def test_the_first_token_is_streamed_before_any_capture(checkpoint, flash, graphs):
     captures = []
     streamer = SimpleNamespace(put=lambda _: captures.append(len(graphs.tapes)), end=lambda: None)
@@ -150,6 +156,7 @@ def test_the_first_token_is_streamed_before_any_capture(checkpoint, flash, graph
     assert captures == [0, 0, 1, 1]  # the prompt, and three tokens
 
 
+@one_interface
 def test_a_cache_above_the_budget_keeps_its_graph_while_the_gpu_has_room(checkpoint, flash, graphs, monkeypatch):
     monkeypatch.setattr(cuda_ops.CudaOps, "spare_bytes", 1)
     model, captures = ours(checkpoint(ERNIE, **SMALL), torch.float16), []
@@ -171,6 +178,7 @@ def test_a_few_tokens_are_checked_in_calls_that_split_the_keys(checkpoint, flash
     assert flash and all(call["api"] == "kvcache" or (call["max_q"], call["window"]) == (1, (-1, -1)) for call in flash)
 
 
+@one_interface
 def test_a_drafted_round_waits_only_for_its_draft_and_for_float16s_overflow(checkpoint, flash, graphs, monkeypatch):
     waits = {"draft": [], "check": []}
 
