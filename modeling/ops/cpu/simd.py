@@ -251,8 +251,8 @@ def scratch(b: Builder, kinds: Kinds, count: ir.Value, like: ir.Value = None) ->
 
 
 @primitive(lambda counter: types.int64)
-def _increment(b: Builder, kinds: Kinds, counter: ir.Value) -> ir.Value:
-    return b.atomic_rmw("add", counter, I64(1), "monotonic")
+def increment(b: Builder, kinds: Kinds, counter: ir.Value) -> ir.Value:
+    return b.atomic_rmw("add", counter, I64(1), "acq_rel")
 
 
 @helper
@@ -261,7 +261,7 @@ def next_ticket(counter: Pointer, tickets: int, workers: int) -> int:
 
     The last to ask resets the counter.
     """
-    ticket = _increment(counter)
+    ticket = increment(counter)
     if ticket == tickets + workers - 1:
         counter[0] = 0
     return ticket

@@ -120,6 +120,28 @@ def test_tensors_that_do_not_fit_are_refused():
         ops.attend(torch.ones(1, 2, 8), torch.ones(5, 1, 8), torch.ones(5, 1, 8), Spans([1], [6]), 1.0)
 
 
+@pytest.mark.parametrize("present", [1, 2, 7])
+def test_a_replay_keeps_its_launches_in_order_with_however_many_threads_come(threads, present):
+    """OpenMP may send fewer than were asked for, and the system may keep any of them waiting."""
+    trial = op_cases.Trial(None, torch.bfloat16, 0)
+    x, norm, matrices = trial.tensor(9, 4096), trial.norm(4096), [trial.matrix(64, 4096), trial.matrix(4096, 64)]
+
+    def chain(ops):
+        out, residual = x, ops.torch_op(x.float)
+        ops.recorder.keep(residual)
+        for _ in range(20):
+            delta = ops.linear(ops.linear(out, matrices[:1]), matrices[1:])
+            out = ops.add_norm(residual, delta, norm)
+        return out
+
+    threads(5)
+    replay = CpuOps().capture(chain, x.device)
+    threads(present)
+    for _ in range(3):
+        x.copy_(trial.tensor(9, 4096))
+        assert torch.equal(replay(), chain(CpuOps()))
+
+
 def generate_in_worker(batch):
     return greedy(MODEL, batch[0])
 
