@@ -40,6 +40,14 @@ def chat(tokenizer: Any, prompt: str) -> torch.Tensor:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
+def generate_until_the_copy_drafts(model: Any, tokenizer: Any) -> None:
+    for _ in range(30):
+        time_generate(model, chat(tokenizer, WARM_UP), NEW_TOKENS, drafts=True)
+        if model.last_backend.drafter == rough_drafter.RoughDrafter.name:
+            return
+    raise RuntimeError("the 4-bit copy was not made; is memory short?")
+
+
 def our_answer(model: Any, ids: torch.Tensor, cache: Any, temperature: float, drafts: bool) -> tuple[list[int], float]:
     model.model.engine.drafts, clock = drafts, Clock()
     options = {"do_sample": True, "temperature": temperature, "top_k": 50} if temperature else {"do_sample": False}
@@ -78,9 +86,7 @@ def gains(results: Results, work: Path, size: str) -> None:
     folder = trained(work, size)
     model, llama = exaone_ernie.from_pretrained(folder, backend="numba"), llama_for(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    warm_up = chat(tokenizer, WARM_UP)
-    for _ in range(2):
-        time_generate(model, warm_up, 120, drafts=True)
+    generate_until_the_copy_drafts(model, tokenizer)
     by_flash = interleaved({flash: partial(llama.generate, flash, [1, 2], 9) for flash in (0, 1)}, 3)
     flash, rows = max(by_flash, key=lambda key: by_flash[key].decode), defaultdict(list)
     for kind, prompts in PROMPTS.items():
@@ -114,11 +120,12 @@ def worst_cases(results: Results, work: Path, rounds: int) -> None:
         time_generate(model, ids, 150, drafts=True, **unpredictable)
         results.add(f"worst: random {title}", on_and_off(model, ids, 33, 2 * rounds + 1, **unpredictable))
     folder = trained(work, "360M")
-    model, ids = exaone_ernie.from_pretrained(folder), chat(AutoTokenizer.from_pretrained(folder), PROMPTS["chat"][0])
+    model, tokenizer = exaone_ernie.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    ids = chat(tokenizer, PROMPTS["chat"][0])
     with mock.patch.object(rough_drafter, "SECONDS_TO_REPAY", float("inf")):
         results.add("worst: 8 tokens, without the copy", on_and_off(model, ids, 8, 4 * rounds + 1, **unpredictable))
     results.add("worst: batch 8", on_and_off(model, ids[:, -6:].repeat(8, 1), 12, 2 * rounds + 1))
-    time_generate(model, ids, 200, drafts=True)
+    generate_until_the_copy_drafts(model, tokenizer)
     results.add("worst: 8 tokens, with the copy", on_and_off(model, ids, 8, 2 * rounds + 1))
 
 

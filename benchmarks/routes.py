@@ -6,6 +6,7 @@ Random bfloat16 weights, with drafts off. Needs the `test` extra.
 import copy
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from statistics import median
@@ -47,6 +48,11 @@ def token_time(model: Any, ids: torch.Tensor, make_cache: Callable[[], Any], **o
     return median(b - a for a, b in pairwise(clock.times[1:]))
 
 
+def in_a_thread(trial: Callable[[], float]) -> float:
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(trial).result()
+
+
 @torch.no_grad()
 def shares(model: Any, context: int, rounds: int) -> dict[str, float]:
     """Each case takes turns with plain decode."""
@@ -80,6 +86,7 @@ def shares(model: Any, context: int, rounds: int) -> dict[str, float]:
         "own processor": case(model, ids, own, logits_processor=[lambda input_ids, scores: scores]),
         "sampling": case(model, ids, own, **SAMPLING),
         "sampling, no top-k": case(model, ids, own, **SAMPLING, top_k=0),
+        "another thread": partial(in_a_thread, case(model, ids, own)),
         "stock": case(stock_twin(model), ids, lambda: stocks(DynamicCache(config=model.config))),
     }
     if context < 100:  # it cannot start from a filled cache

@@ -26,7 +26,7 @@ from transformers import AutoTokenizer
 
 import exaone_ernie
 from common import Results, parser
-from drafts import PROMPTS, WARM_UP, chat, trained
+from drafts import PROMPTS, WARM_UP, chat, generate_until_the_copy_drafts, trained
 from exaone_ernie.measure import time_generate
 from llama_peer import gguf_for
 
@@ -151,8 +151,9 @@ def main() -> None:
         commands["llama.cpp"] = [arguments.llama_server, "--model", gguf_for(folder), *slots]
     with ExitStack() as stack:
         servers = {name: stack.enter_context(started(command, folder)) for name, command in commands.items()}
-        for _ in range(3):  # until both have the copy that drafts
-            servers["ours"].ask(WARM_UP, 120), time_generate(model, chat(tokenizer, WARM_UP), 120, drafts=True)
+        generate_until_the_copy_drafts(model, tokenizer)
+        for _ in range(6):  # so that the server has its copy too
+            servers["ours"].ask(WARM_UP, 120)
         parts = {
             "one": ("one client, tokens a second", lambda: one_client(servers, model, tokenizer)),
             "many": ("eight clients, tokens a second", lambda: {n: many_clients(s) for n, s in servers.items()}),
