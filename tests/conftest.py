@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tempfile
@@ -31,6 +32,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Loading, verifying and batching all collect garbage. Each time would walk everything ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,7 @@ def test_everything_works_on_the_versions_that_we_support():
 def library_code(checkpoint):
     """Every function and namespace of the libraries that a load, a pass and a save go through."""
     greedy(ours(checkpoint(MOE)), tokens(1, 3), 2, prompt_lookup_num_tokens=1), stock(checkpoint(MOE))
+    gc.unfreeze()  # frozen objects are not listed
     things = gc.get_objects()
 
     def is_theirs(name):

@@ -14,6 +14,8 @@ from stepping import assert_as_precise, stepwise_logits
 from tiny import ERNIE, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 pytest.importorskip("triton")
+from triton.runtime import interpreter
+
 from exaone_ernie.modeling.cache.storage import Spares
 from exaone_ernie.modeling.generation.speculation import Speculation
 from exaone_ernie.modeling.ops.cuda import experts as cuda_experts
@@ -33,6 +35,24 @@ SETTINGS = {
 }
 # For tests in which attention plays no part.
 one_interface = pytest.mark.parametrize("flash", ["torch"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    """It patches Triton's language anew at every call of a helper. Once a launch for each module is enough."""
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ KERNELS = {"norm", "rotate_store", "gate", "route", "combine", "linear", "expert
 SHARED_MEMORY = 99 << 10  # the most that sm_89, the smallest of the three, gives a program
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 89, 90])
 def test_every_kernel_compiles_at_the_published_shapes_without_spills(architecture):
     command = [sys.executable, Path(__file__).parents[2] / "support" / "compile_kernels.py", str(architecture)]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
