@@ -44,27 +44,31 @@ def contenders(ours: Any, llama: Llama | None, batch: int, prompt: int, new_toke
     return trials
 
 
-def speed(results: Results, title: str, folder: Path, rounds: int) -> None:
+def decode(results: Results, title: str, folder: Path, rounds: int) -> None:
     ours, llama = exaone_ernie.from_pretrained(folder, backend="numba"), llama_for(folder)
     short, long = random_prompt(ours, 1, SHORT), random_prompt(ours, 1, LONG + 1)
     with torch.no_grad():
         filled = ours(long[:, :-1], logits_to_keep=1)[CACHE]
     size = measure.bytes_per_token(ours)
-    decode = contenders(ours, llama, 1, SHORT, 33) | {
+    trials = contenders(ours, llama, 1, SHORT, 33) | {
         "limit": lambda: bandwidth() / size,
         "ours, top-p": partial(measure.time_generate, ours, short, 33, **TOP_P),
         **{f"llama.cpp, top-p: {f}": partial(llama.generate, f, short[0].tolist(), 33, TOP_P["top_p"]) for f in (0, 1)},
         "ours, batch 8": partial(measure.time_generate, ours, random_prompt(ours, 8, SHORT), 17),
         "ours, 4096 of context": lambda: measure.time_generate(ours, long, 17, **{CACHE: copy.deepcopy(filled)}),
     }
-    results.add(f"{title}: decode", compare("decode", decode, 2 * rounds - 1))
-    for prompt in (256, 2048):
-        operations = measure.operations_per_token(ours, prompt)
-        trials = contenders(ours, llama, 1, prompt, 1) | {"float32 GEMM": lambda work=operations: gemm() / work}
-        results.add(
-            f"{title}: prefill {prompt}",
-            compare("prefill", trials, *((rounds,) if prompt == 256 else (min(rounds, 2), False))),
-        )
+    results.add(f"{title}: decode", compare("decode", trials, 2 * rounds - 1))
+    llama.close()
+
+
+def prefill(results: Results, title: str, folder: Path, prompt: int, rounds: int) -> None:
+    ours, llama = exaone_ernie.from_pretrained(folder, backend="numba"), llama_for(folder, length=max(prompt, 2048))
+    operations = measure.operations_per_token(ours, prompt)
+    measure.time_generate(ours, random_prompt(ours, 1, 256), 1)  # compiles, since a long prompt gets no warm-up
+    trials = contenders(ours, llama, 1, prompt, 1) | {"float32 GEMM": lambda: gemm() / operations}
+    is_short = prompt <= 256
+    figures = compare("prefill", trials, rounds if is_short else min(rounds, 2), warm_up=is_short)
+    results.add(f"{title}: prefill {prompt}", figures)
     llama.close()
 
 
@@ -91,14 +95,17 @@ def dtypes(results: Results, title: str, folder: Path, rounds: int) -> None:
 
 def main() -> None:
     options = parser(__doc__, "cpu")
-    options.add_argument("--parts", nargs="+", default=["speed", "quantised", "dtypes"])
+    options.add_argument("--parts", nargs="+", default=["decode", "prefill", "quantised", "dtypes"])
+    options.add_argument("--prompts", nargs="+", type=int, default=[256, 2048], help="the lengths to prefill")
     options.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     arguments = options.parse_args()
     results = Results(arguments.out)
     for title in arguments.shapes:
         folder = checkpoint(arguments.work, *SHAPES[title])
-        if "speed" in arguments.parts:
-            speed(results, title, folder, arguments.rounds)
+        if "decode" in arguments.parts:
+            decode(results, title, folder, arguments.rounds)
+        for prompt in arguments.prompts if "prefill" in arguments.parts else ():
+            prefill(results, title, folder, prompt, arguments.rounds)
         if "quantised" in arguments.parts:
             quantised(results, title, arguments.work, arguments.rounds)
         if "dtypes" in arguments.parts and title == "ERNIE 0.3B":

@@ -193,5 +193,5 @@ def gguf_for(folder: Path, kind: str = "", importance: dict[str, np.ndarray] | N
     return path
 
 
-def llama_for(folder: Path, bits: int = 0) -> Llama:
-    return Llama(gguf_for(folder, f"Q{bits}_0" if bits else ""), 2048)
+def llama_for(folder: Path, bits: int = 0, length: int = 2048) -> Llama:
+    return Llama(gguf_for(folder, f"Q{bits}_0" if bits else ""), length)
