@@ -17,7 +17,6 @@ from .matmul import (
     COUNT,
     DATA,
     FIRST,
-    PREFETCH_BYTES,
     ROW_BLOCK,
     SCALES,
     SUMS,
@@ -30,6 +29,7 @@ from .matmul import (
 from .simd import (
     FLOATS,
     I64,
+    IS_ZEN_4,
     LANES,
     WORDS,
     Builder,
@@ -45,6 +45,7 @@ from .simd import (
 from .tiles import ROWS, dot_products, prefetch_rows
 
 PACKED_TOKENS = 4
+PACKED_PREFETCH_BYTES = 1024 if IS_ZEN_4 else 2048
 # So many sets of rows meet all of a block's tokens while they are in the cache.
 ROW_SETS = 16
 ROWS_AT_ONCE = 2
@@ -170,7 +171,7 @@ def packed_tile(b: Builder, kinds: Kinds, *values: ir.Value) -> None:
     def add(sums: list[ir.Value], index: ir.Value, length: ir.Value) -> list[ir.Value]:
         for line in range(0, 4 * chunk_words, 64):
             prefetch_rows(
-                b, rows, index, I64(2 * PREFETCH_BYTES + line), I64(4 * chunk_words), tokens == 1
+                b, rows, index, I64(PACKED_PREFETCH_BYTES + line), I64(4 * chunk_words), tokens == 1
             )
         if group_words:
             prefetch_rows(

@@ -25,6 +25,9 @@ HAS_BF16_DOT = "+avx512bf16" in FEATURES
 HAS_VNNI = "+avxvnni" in FEATURES or {"+avx512vnni", "+avx512vl"} <= set(FEATURES)
 HAS_AVX2 = "+avx2" in FEATURES
 IS_AMD = "+sse4a" in FEATURES
+IS_ZEN_4 = IS_AMD and HAS_BF16_DOT and "+avxvnni" not in FEATURES
+# Where a prefetch puts a line, as LLVM numbers it.
+L1_ONLY, L2, EVERY_LEVEL = 0, 2, 3
 I8, I16, I32, I64, F32 = (
     ir.IntType(8),
     ir.IntType(16),
@@ -193,15 +196,11 @@ class Builder:
     def prefetch(self, pointer: ir.Value, read_once: bool) -> None:
         # On AMD, weights that bypass the outer caches leave them to the activations and the
         # interpreter.
-        read, locality, data = I32(0), I32(0 if read_once and IS_AMD else 3), I32(1)
-        self.intrinsic(
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            self.bitcast(pointer, I8.as_pointer()),
-            read,
-            locality,
-            data,
-        )
+        level = L1_ONLY if read_once and IS_AMD else EVERY_LEVEL
+        if IS_ZEN_4:  # prefetching into its L1 costs up to a quarter of its bandwidth
+            level = L2
+        line, read, data = self.bitcast(pointer, I8.as_pointer()), I32(0), I32(1)
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), line, read, I32(level), data)
 
 
 @primitive(lambda pointer, offset: pointer)
