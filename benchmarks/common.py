@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from llvmlite.binding import get_host_cpu_name
 
 from exaone_ernie.hub_upload.build import new_folder
 from exaone_ernie.hub_upload.quantize import quantize
@@ -41,8 +42,9 @@ def checkpoint(work: Path, name: str, layers: int | None = None, bits: int = 0, 
     return folder
 
 
-def vectors(device: torch.device) -> str:
-    return f", {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else ""
+def generation(device: torch.device) -> str:
+    """A virtual machine's processor has one name for several generations."""
+    return f", {get_host_cpu_name()}, {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else ""
 
 
 class Results(dict[str, Any]):
@@ -50,7 +52,9 @@ class Results(dict[str, Any]):
 
     def __init__(self, path: Path, device: torch.device = CPU) -> None:
         super().__init__(
-            hardware=describe(device) + vectors(device), torch=torch.__version__, transformers=transformers.__version__
+            hardware=describe(device) + generation(device),
+            torch=torch.__version__,
+            transformers=transformers.__version__,
         )
         self.path = path
         earlier = json.loads(path.read_bytes()) if path.exists() else {}
