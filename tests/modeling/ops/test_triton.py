@@ -1,7 +1,4 @@
-"""The CUDA path without a GPU: Triton's interpreter runs the kernels, and doubles stand in for flash and graphs.
-
-The interpreter's bfloat16 arithmetic is wrong, so these run in float16 and float32.
-"""
+"""The CUDA path without a GPU: Triton's interpreter runs the kernels, and doubles stand in for flash and graphs."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -10,11 +7,11 @@ import op_cases
 import pytest
 import torch
 from doubles import Graphs, host_reads
-from stepping import assert_as_precise, stepwise_logits
+from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
 from tiny import ERNIE, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 pytest.importorskip("triton")
-from triton.runtime import interpreter
+from interpreting import mend_bfloat16, patch_once_a_launch
 
 from exaone_ernie.modeling.cache.storage import Spares
 from exaone_ernie.modeling.generation.speculation import Speculation
@@ -38,21 +35,9 @@ one_interface = pytest.mark.parametrize("flash", ["torch"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
-def quick_interpreter(monkeypatch):
-    """It patches Triton's language anew at every call of a helper. Once a launch for each module is enough."""
-    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch_language(function)
-        return patched[function.__module__]
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+def interpreter(monkeypatch):
+    mend_bfloat16(monkeypatch)
+    patch_once_a_launch(monkeypatch)
 
 
 @pytest.fixture
@@ -67,7 +52,7 @@ def graphs(monkeypatch):
     return graphs
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", op_cases.CUDA_CASES, ids=lambda c: c.__name__)
 def test_kernel_equals_its_plain_op(case, dtype):
     op_cases.run(case, cuda_ops.CudaOps(), dtype, examples=10, largest=150)
@@ -86,6 +71,16 @@ def test_models_decode_exactly_in_float32(checkpoint, graphs, name):
     model = ours(folder, backend="triton")
     assert_exact(stepwise_logits(model, ids, prompt=5), stock(folder)(ids).logits)
     assert model.last_backend == ("triton", "sdpa", None) and not graphs.tapes
+
+
+@one_interface
+@pytest.mark.parametrize("name", SETTINGS)
+def test_models_err_no_more_than_stock_in_bfloat16(checkpoint, flash, graphs, name):
+    folder, ids = checkpoint(name, **SETTINGS[name]), tokens(1, 16)
+    model, peer = (with_fixed_experts(load(folder, torch.bfloat16)) for load in (ours, stock))
+    truth = with_fixed_experts(stock(folder))(ids).logits
+    assert_as_precise(stepwise_logits(model, ids), stepwise_logits(peer, ids), truth)
+    assert model.last_backend == ("triton", "flash", None) and graphs.replays
 
 
 @pytest.mark.parametrize("name", [HYBRID, MOE])
