@@ -8,7 +8,7 @@ from functools import partial
 import op_cases
 import pytest
 import torch
-from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
+from stepping import assert_as_precise, assert_gradients_as_precise, stepwise_logits, with_fixed_experts
 from tiny import FAMILIES, HYBRID, MOE, assert_exact, greedy, left_padded, ours, stock, tokens
 
 from exaone_ernie.modeling.ops import flash as attention_flash
@@ -18,6 +18,20 @@ pytestmark = pytest.mark.gpu
 
 def batch():
     return {key: value.cuda() for key, value in left_padded([tokens(30), tokens(7, seed=1)]).items()}
+
+
+def with_waits(mode, method):
+    """In mode "error", `method` raises if it makes the host wait for the device."""
+
+    def call(*args):
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            return method(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+    return call
 
 
 @pytest.fixture(params=["torch", "package"])
@@ -66,16 +80,9 @@ def test_float32_equals_stock(checkpoint, no_grad, name):
 def test_the_decode_step_never_waits_for_the_device(checkpoint, no_grad, monkeypatch):
     from exaone_ernie.modeling.generation.passes import Passes
 
-    def strict(*args, step=Passes.logits):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return step(*args)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
     model = ours(checkpoint(MOE), torch.bfloat16, backend="triton").cuda()
     first = greedy(model, **batch())
-    monkeypatch.setattr(Passes, "logits", strict)
+    monkeypatch.setattr(Passes, "logits", with_waits("error", Passes.logits))
     assert torch.equal(greedy(model, **batch()), first)
 
 
@@ -88,19 +95,13 @@ def test_two_threads_sample_on_one_model(checkpoint):
 
 @pytest.mark.parametrize("name", [HYBRID, MOE])
 def test_gradients_through_flash(checkpoint, real_flash, name):
-    def flat(load, dtype):
-        model, ids = load(checkpoint(name), dtype).cuda().train(), tokens(4, 64).cuda()
+    def gradients(load, dtype):
+        model, ids = with_fixed_experts(load(checkpoint(name), dtype)).cuda().train(), tokens(4, 64).cuda()
         model(ids, labels=ids).loss.backward()
-        return [weight.grad.float() for weight in model.parameters() if weight.grad is not None]
+        return {key: weight.grad.float() for key, weight in model.named_parameters() if weight.grad is not None}
 
-    truth = flat(stock, torch.float32)
-    got, peer = (
-        torch.stack(
-            [(g - t).norm() / t.norm() for g, t in zip(flat(load, torch.bfloat16), truth, strict=True)]
-        ).median()
-        for load in (ours, stock)
-    )
-    assert got <= 1.25 * peer
+    got, stocks = (gradients(load, torch.bfloat16) for load in (ours, stock))
+    assert_gradients_as_precise(got, stocks, gradients(stock, torch.float32))
 
 
 def test_a_model_split_between_gpu_and_cpu_calls_its_offloaded_modules(checkpoint, no_grad):
@@ -157,20 +158,9 @@ def test_a_drafted_round_waits_only_for_its_draft(checkpoint, no_grad, monkeypat
     from exaone_ernie.modeling.generation.speculation import Speculation
     from exaone_ernie.modeling.moe.drafting import HeadDrafter
 
-    def in_mode(mode, method):
-        def call(*args):
-            before = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode(mode)
-            try:
-                return method(*args)
-            finally:
-                torch.cuda.set_sync_debug_mode(before)
-
-        return call
-
     model, ids = ours(checkpoint(MOE), torch.bfloat16, backend="triton").cuda(), tokens(1, 1).cuda()
     first = greedy(model, ids, use_mtp=True)
     for name in ("draft", "check"):
-        monkeypatch.setattr(Speculation, name, in_mode("error", getattr(Speculation, name)))
-    monkeypatch.setattr(HeadDrafter, "choose", in_mode("default", HeadDrafter.choose))
+        monkeypatch.setattr(Speculation, name, with_waits("error", getattr(Speculation, name)))
+    monkeypatch.setattr(HeadDrafter, "choose", with_waits("default", HeadDrafter.choose))
     assert torch.equal(greedy(model, ids, use_mtp=True), first)

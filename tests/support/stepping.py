@@ -31,3 +31,12 @@ def assert_as_precise(got, stocks, truth, prompt=9):
     for phase, at in {"prefill": slice(prompt), "decode": slice(prompt, None)}.items():
         own, allowed = ((logits.float().cpu() - truth.cpu())[:, at].norm() for logits in (got, stocks))
         assert own <= RATIO * allowed, f"in {phase}, the error is {own / allowed:.2f} times stock's"
+
+
+def assert_gradients_as_precise(got, stocks, truth):
+    """The same for gradients by name. Every tensor weighs alike, so that a small wrong one shows."""
+    own, allowed = (
+        torch.stack([(found[name] - wanted).norm() / wanted.norm() for name, wanted in truth.items()]).norm()
+        for found in (got, stocks)
+    )
+    assert own <= RATIO * allowed, f"the error is {own / allowed:.2f} times stock's"

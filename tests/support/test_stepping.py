@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from stepping import assert_as_precise, stepwise_logits, with_fixed_experts
+from stepping import assert_as_precise, assert_gradients_as_precise, stepwise_logits, with_fixed_experts
 from tiny import MOE, ours, stock, tokens
 
 FAULTS = {
@@ -39,3 +39,17 @@ def test_fixed_experts_do_not_hide_a_rounded_bias(checkpoint, logits, dtype):
     bias.copy_(bias.to(dtype))
     with pytest.raises(AssertionError):
         assert_as_precise(stepwise_logits(model, IDS, prompt=30), *logits[1:], prompt=30)
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.gate.weight", "model.norm.weight"])
+def test_one_wrong_gradient_is_caught(checkpoint, name):
+    def gradients(load, dtype):
+        model = with_fixed_experts(load(checkpoint(MOE), dtype))
+        model(IDS, labels=IDS).loss.backward()
+        return {key: weight.grad.float() for key, weight in model.named_parameters() if weight.grad is not None}
+
+    got, *others = gradients(ours, torch.bfloat16), gradients(stock, torch.bfloat16), gradients(stock, torch.float32)
+    assert_gradients_as_precise(got, *others)
+    got[name] /= 2
+    with pytest.raises(AssertionError, match="times stock's"):
+        assert_gradients_as_precise(got, *others)

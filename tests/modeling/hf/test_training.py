@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from stepping import assert_gradients_as_precise, with_fixed_experts
 from tiny import ERNIE, FAMILIES, HYBRID, MOE, VOCAB, assert_exact, greedy, left_padded, ours, stock, tokens
 from training import DOCUMENTS, collate_packed, loss_curve
 from transformers import AutoTokenizer
@@ -48,17 +49,12 @@ def test_gradients_equal_stocks(checkpoint, monkeypatch, name, checkpointing):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_gradients_under_autocast_err_no_more_than_stocks(checkpoint, name):
     def flat(load, narrow):
-        model = load(checkpoint(name)).train()
+        model = with_fixed_experts(load(checkpoint(name))).train()
         with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
             loss = model(**right_padded_batch()).loss
         return gradients(model, loss)
 
-    truth = flat(stock, False)
-    errors = [
-        torch.stack([(grads[key] - truth[key]).norm() / truth[key].norm() for key in truth]).median()
-        for grads in (flat(ours, True), flat(stock, True))
-    ]
-    assert errors[0] <= 1.25 * errors[1]
+    assert_gradients_as_precise(flat(ours, True), flat(stock, True), flat(stock, False))
 
 
 def test_the_bias_and_the_multi_token_head_are_not_trained(checkpoint):
