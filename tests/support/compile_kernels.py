@@ -109,4 +109,5 @@ for name in SHAPES:
     if EXHAUSTIVE or name == "ERNIE-4.5-21B-A3B-PT":
         for dtype, bits in ((torch.bfloat16, 4), (torch.bfloat16, 8), (torch.float16, 4), (torch.float32, 0)):
             exercise(config, dtype, bits, (1, 8, 32, 512, 4096) if EXHAUSTIVE else (1, 32, 4096))
+        exercise(config, torch.float16, 0, (1, 8, 32, 512, 4096) if EXHAUSTIVE else (1, 32))
 print(json.dumps(list(reports.values())))
