@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import sys
 import tempfile
 from contextlib import suppress
 
@@ -78,6 +79,17 @@ def small_buckets(monkeypatch):
     """Caches that grow and wrap, and prompts that split into chunks, within a few tokens."""
     monkeypatch.setattr("exaone_ernie.modeling.cache.storage.SMALLEST_BUCKET", 4)
     monkeypatch.setattr("exaone_ernie.modeling.ops.plain.Ops.prefill_chunk", 13)
+
+
+@pytest.fixture
+def without_numba(monkeypatch):
+    """Each copy of the kernels would be compiled anew. A copy remembers that it found no Numba, so it goes too."""
+    before = set(sys.modules)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    yield
+    for name in sys.modules.keys() - before:
+        if name.startswith("transformers_modules."):
+            del sys.modules[name]
 
 
 @pytest.fixture

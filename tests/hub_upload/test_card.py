@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -156,7 +155,7 @@ def test_a_broken_source_card_or_base_model_is_named(source, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", ["chat", "no template", "no default template", "classifier"])
-def test_the_snippet_runs(source, tmp_path, monkeypatch, capsys, kind):
+def test_the_snippet_runs(source, tmp_path, monkeypatch, capsys, without_numba, kind):
     edit_json(source / "tokenizer_config.json", model_input_names=["input_ids", "token_type_ids"])
     if kind == "no template":
         (source / "chat_template.jinja").unlink()
@@ -165,7 +164,6 @@ def test_the_snippet_runs(source, tmp_path, monkeypatch, capsys, kind):
         (source / "chat_template.jinja").rename(source / "additional_chat_templates/tool_use.jinja")
     elif kind == "classifier":
         edit_json(source / "config.json", architectures=["Ernie4_5ForSequenceClassification"])
-    monkeypatch.setitem(sys.modules, "numba", None)  # a new copy of the kernels would be compiled anew
     monkeypatch.chdir(build(source, tmp_path / "out"))
     card, names = ModelCard.load("README.md"), {}
     exec(re.search("```python\n(.*?)```", card.text, re.DOTALL)[1], names)

@@ -1,7 +1,6 @@
 """Versions, and repos that an earlier release wrote."""
 
 import json
-import sys
 import tarfile
 from importlib.metadata import version
 from pathlib import Path
@@ -23,9 +22,8 @@ MINE = {"notes.txt": b"mine", "evaluate.py": b"import json\n"}
 
 
 @pytest.fixture
-def format_1(tmp_path, monkeypatch):
+def format_1(tmp_path, without_numba):
     """Tiny repos as version 0.1 wrote them, and the last logits that it computed from them."""
-    monkeypatch.setitem(sys.modules, "numba", None)  # each copy of the kernels would be compiled anew
     with tarfile.open(Path(__file__).parents[1] / "data" / "format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path

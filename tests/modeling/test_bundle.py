@@ -79,8 +79,7 @@ def test_a_name_collision_stops_the_bundler(monkeypatch, addition):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_published_code_runs_on_its_own_kernels(checkpoint, tmp_path, name):
     """`test_build.py` runs it without Numba."""
-    # Remote code is imported once for a folder's name, and other tests import theirs with Numba hidden.
-    repo, batch = build(checkpoint(name), tmp_path / "with-numba"), left_padded([tokens(20), tokens(5, seed=1)])
+    repo, batch = build(checkpoint(name), tmp_path / "repo"), left_padded([tokens(20), tokens(5, seed=1)])
     model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=True, dtype=torch.float32)
     assert type(model).__module__.endswith(".exaone_ernie_model")
     assert torch.equal(greedy(model, **batch), greedy(stock(checkpoint(name)), **batch))

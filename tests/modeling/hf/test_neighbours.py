@@ -1,7 +1,5 @@
 """Other libraries, and other classes of transformers, take our models and configs."""
 
-import sys
-
 import pytest
 import torch
 from mock_hub import make_source
@@ -25,10 +23,9 @@ def test_our_config_builds_stocks_class_and_through_auto_our_own(checkpoint, nam
     assert type(AutoModelForCausalLM.from_config(peer.config)) is type(peer)
 
 
-def test_sentence_transformers(checkpoint, tmp_path, monkeypatch):
+def test_sentence_transformers(checkpoint, tmp_path, without_numba):
     from sentence_transformers import SentenceTransformer
 
-    monkeypatch.setitem(sys.modules, "numba", None)  # a new copy of the kernels would be compiled anew
     repo = str(build(make_source(checkpoint(HYBRID), tmp_path / "source"), tmp_path / "repo"))
     options = {"dtype": torch.float32}
     model = SentenceTransformer(repo, trust_remote_code=True, model_kwargs=options)
