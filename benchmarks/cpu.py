@@ -64,9 +64,10 @@ def decode(results: Results, title: str, folder: Path, rounds: int) -> None:
 def prefill(results: Results, title: str, folder: Path, prompt: int, rounds: int) -> None:
     ours, llama = exaone_ernie.from_pretrained(folder, backend="numba"), llama_for(folder, length=max(prompt, 2048))
     operations = measure.operations_per_token(ours, prompt)
-    measure.time_generate(ours, random_prompt(ours, 1, 256), 1)  # compiles, since a long prompt gets no warm-up
     trials = contenders(ours, llama, 1, prompt, 1) | {"float32 GEMM": lambda: gemm() / operations}
     is_short = prompt <= 256
+    if not is_short:  # it gets no warm-up, and must not be timed compiling
+        measure.time_generate(ours, random_prompt(ours, 1, 256), 1)
     figures = compare("prefill", trials, rounds if is_short else min(rounds, 2), warm_up=is_short)
     results.add(f"{title}: prefill {prompt}", figures)
     llama.close()
