@@ -64,7 +64,9 @@ class Controller:
         else:
             cost = self.pass_costs[tokens]
             if tokens > 1:
-                self.pass_costs[tokens] = max(_nudged(cost, seconds / self.step_seconds), 1.0)
+                # Longer passes follow, or one that seemed dear would never be tried.
+                change = _nudged(cost, seconds / self.step_seconds) / cost
+                self.pass_costs[tokens:] = [max(c * change, 1.0) for c in self.pass_costs[tokens:]]
             self.step_seconds = _nudged(
                 self.step_seconds, seconds / cost, 0.3 if tokens == 1 else 0.05
             )
