@@ -7,16 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from ..checkpoint.memory import surely_fits
 from ..engine.checks import CheckedOps
-from ..engine.plan import KernelPlan
+from ..engine.plan import FINAL_STATES, KernelPlan
 from ..engine.recording import Recordings
-from ..engine.step import Pass
+from ..engine.step import Pass, Records
 from ..engine.survey import Survey
 from ..ops.weights import Matrix, NormWeights
 from ..private import logger
@@ -45,7 +44,7 @@ class RoughCopy:
 
     def __init__(self, survey: Survey, head: Matrix) -> None:
         views = [view for view in survey.views.values() if view is not None]
-        self.sources, self.head = list(survey.matrices.values()), head
+        self.sources, self.head = list(survey.matrices.values()), Matrix(head.data)
         self.is_possible = all(isinstance(view, Matrix | NormWeights) for view in views) and all(
             matrix.is_floating_point() and matrix.shape[1] % 32 == 0
             for matrix in (*self.sources, head.data)
@@ -55,8 +54,9 @@ class RoughCopy:
         self.sample = torch.cat(self.probes)
         self.addresses = self._addresses(head)
         self.seconds = 0.0  # spent on decoding without the copy
-        self.copies: dict[int, RoughMatrix] = {}
-        self.rough_head: RoughMatrix | None = None
+        self.copies: list[RoughMatrix] = []  # of the sources, and last of the head
+        self.filled = 0
+        self.by_address: dict[int, RoughMatrix] = {}  # empty until all are filled
         self.recordings: WeakKeyDictionary[Survey, Recordings] = WeakKeyDictionary()
         self.lock = threading.Lock()
 
@@ -73,7 +73,7 @@ class RoughCopy:
         """Note that a round took so long. Once the copy is due, spend as long again on it."""
         self.seconds += seconds
         is_due = self.is_possible and self.seconds >= SECONDS_TO_REPAY * self.nbytes
-        if self.rough_head or not is_due:
+        if self.by_address or not is_due:
             return
         # Mapped weights count as available memory, so they are asked for again.
         if not self.copies and not surely_fits(int((1 + COPY_SHARE) * self.nbytes)):
@@ -83,24 +83,31 @@ class RoughCopy:
             with self.lock, torch.inference_mode(False):
                 self._copy_until(time.perf_counter() + seconds)
         except Exception as error:  # memory or the compiler; the answer needs neither
-            self.is_possible, self.copies = False, {}
+            self.is_possible, self.copies = False, []
             logger.warning(f"exaone-ernie: drafting without a 4-bit copy: {error!r}")
 
     def _copy_until(self, end: float) -> None:
-        from ..ops.cpu.rough import RoughMatrix, RoughOps
+        from ..ops.cpu.rough import RoughOps, blank_copies
+        from ..ops.cpu.shortlist import shortlist
 
-        for matrix in self.sources:
-            if matrix.data_ptr() not in self.copies:
-                self.copies[matrix.data_ptr()] = RoughMatrix(matrix)
-                if time.perf_counter() > end:
-                    return
-        centre = self.head.data[:: self.head.rows // 1024 + 1].float().mean(0)
-        head = self.rough_head or RoughMatrix(self.head.data, HEAD_BITS, centre)
+        head = self.head.data
+        if not self.copies:
+            sizes = [(len(matrix), matrix.shape[1], 4) for matrix in self.sources]
+            self.copies = blank_copies([*sizes, (len(head), head.shape[1], HEAD_BITS)])
+        while self.filled < len(self.sources):
+            self.copies[self.filled].fill(self.sources[self.filled])
+            self.filled += 1
+            if time.perf_counter() > end:
+                return
+        if self.by_address:  # another thread has finished it
+            return
+        self.copies[-1].fill(head, centre=head[:: len(head) // 1024 + 1].float().mean(0))
+        by_address = dict(zip(self._addresses(self.head), self.copies))
         # Compile the kernels here, where a failure is harmless.
-        ops, first = RoughOps(self.copies), self.sources[0]
-        ops.product(self.head.data[:1], [head], torch.float32)
+        ops, first = RoughOps(by_address), self.sources[0]
         ops.linear(first[:1], [Matrix(first)])
-        self.rough_head = head
+        shortlist(ops.linear(head[:1], [self.head]), self.head, head[:1], CANDIDATES)
+        self.by_address = by_address
 
 
 class RoughDrafter(Drafter):
@@ -116,7 +123,7 @@ class RoughDrafter(Drafter):
         self.generator = torch.Generator()
 
     def outlook(self, input_ids: Tensor, room: int) -> Sequence[Evidence]:
-        is_ready = self.copy.rough_head and self.passes.plan is self.exact
+        is_ready = self.copy.by_address and self.passes.plan is self.exact
         return [UNSEEN] * room if is_ready else []
 
     def observe(self, input_ids: Tensor, kept: int, seconds: float) -> None:
@@ -124,11 +131,11 @@ class RoughDrafter(Drafter):
 
     def guesses(self, input_ids: Tensor) -> Iterator[Guess]:
         from ..ops.cpu.rough import RoughOps
+        from ..ops.cpu.shortlist import shortlist
 
-        if self.exact.has_moved():
+        copy, exact, ops = self.copy, self.exact, RoughOps(self.copy.by_address)
+        if exact.has_moved() or copy.head.data.data_ptr() not in copy.by_address:
             return
-        copy, exact, ops = self.copy, self.exact, RoughOps(self.copy.copies)
-        assert copy.rough_head is not None
         if (recordings := copy.recordings.get(exact.survey)) is None:
             recordings = copy.recordings[exact.survey] = exact.recordings.another()
         plan = KernelPlan(
@@ -139,21 +146,18 @@ class RoughDrafter(Drafter):
         start = input_ids.shape[1]
         while True:
             x, angles, context = self.passes.inputs(input_ids[:, -1:], input_ids.shape[1] - start)
-            hidden = plan.run(x, angles, Pass(context))[0]
-            rough = ops.product(hidden, [copy.rough_head], torch.float32)[0].numpy()
-            ids = torch.from_numpy(
-                np.argpartition(rough, -min(CANDIDATES, len(rough)))[-CANDIDATES:]
-            )
-            scores = self._scores(input_ids, ids, hidden)
+            records: Records = {FINAL_STATES: {}}
+            rough = plan.run(x, angles, Pass(context, records=records), copy.head)[0]
+            ids, scores = shortlist(rough, copy.head, records[FINAL_STATES][0][0], CANDIDATES)
+            scores = self._processed(input_ids, ids, scores)
             (best, second), places = (values.tolist() for values in scores.topk(2))
             token, certainty = ids[places[0]], bisect(MARGINS, best - second)
             yield Guess([int(token)], Evidence(("4-bit copy", certainty), PRIORS[certainty]))
             input_ids = torch.cat([input_ids, token.view(1, 1)], 1)
 
-    def _scores(self, input_ids: Tensor, ids: Tensor, hidden: Tensor) -> Tensor:
-        """Of the candidates, such that the highest is the choice."""
+    def _processed(self, input_ids: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """The candidates' scores, such that the highest is the choice."""
         head = self.copy.head
-        scores = hidden.float() @ head.data[ids].float().T
         if self.penalties:
             whole = scores.new_full((1, head.rows), -torch.inf).index_copy_(1, ids, scores)
             for penalty in self.penalties:

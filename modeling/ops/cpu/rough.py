@@ -6,6 +6,8 @@ levels, four columns to a word and several words to a byte, and then eight bfloa
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -197,18 +199,30 @@ def roughen(begin: int, end: int, arguments: Pointer) -> None:
                 words[block + vector * PANEL + row % PANEL] = word
 
 
-class RoughMatrix:
-    """With `centre`, the products are all off by one amount, which no choice of token notices."""
+class RoughMatrix(NamedTuple):
+    words: Tensor  # [panels, groups, words]
+    rows: int
+    columns: int
+    bits: int
 
-    def __init__(self, matrix: Tensor, bits: int = 4, centre: Tensor | None = None) -> None:
-        self.rows, self.columns, self.bits = len(matrix), matrix.shape[1], bits
-        panels, groups = -(-self.rows // TILE_ROWS) * STREAMS, self.columns // GROUP
-        shape = panels, groups, PANEL * bits + 4
-        self.words = torch.zeros(shape, dtype=torch.int32, device="cpu")
+    def fill(self, matrix: Tensor, centre: Tensor | None = None) -> None:
+        """With `centre`, all products are off by one amount, which no choice of token notices."""
         if centre is None:
             centre = torch.zeros(self.columns, dtype=torch.float32, device="cpu")
+        panels, groups, _ = self.words.shape
         outputs = self.words, self.words.view(torch.bfloat16)
-        roughen.bind(panels, 4, matrix, self.rows, groups, centre, *outputs, Constant(bits))()
+        roughen.bind(panels, 4, matrix, self.rows, groups, centre, *outputs, Constant(self.bits))()
+
+
+def blank_copies(sizes: Sequence[tuple[int, int, int]]) -> list[RoughMatrix]:
+    """One for each (rows, columns, bits), in one block: for that NumPy asks for huge pages."""
+    shapes = [
+        (-(-rows // TILE_ROWS) * STREAMS, columns // GROUP, PANEL * bits + 4)
+        for rows, columns, bits in sizes
+    ]
+    counts = list(map(prod, shapes))
+    parts = torch.from_numpy(np.zeros(sum(counts), np.int32)).split(counts)
+    return [RoughMatrix(part.view(shape), *size) for part, shape, size in zip(parts, shapes, sizes)]
 
 
 class RoughOps(CpuOps):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import random
 import weakref
@@ -197,6 +198,25 @@ def test_the_controller_drafts_less_where_checking_is_dear():
     assert before > 3 and controller.best_length(SuffixDrafter(VOCAB), (), evidence)[1] == 0
 
 
+def test_the_controller_tries_longer_passes_where_checking_is_cheap():
+    controller, drafter, evidence = Controller(16), SuffixDrafter(VOCAB), [Evidence("kind", 0.8)] * 15
+    before = length = controller.best_length(drafter, (), evidence)[1]
+    for _ in range(40):
+        controller.note_pass(1, 1.0)
+        controller.note_pass(length + 1, 1.0)
+        length = controller.best_length(drafter, (), evidence)[1]
+    assert length >= before + 2
+
+
+def test_a_head_that_moves_during_an_answer_changes_no_bit(checkpoint, monkeypatch, eager):
+    monkeypatch.setattr(SuffixDrafter, "outlook", lambda *_: [])
+    model, ids, streamer = ours(checkpoint(HYBRID)), tokens(1, 5), Recorder()
+    wanted, steps = greedy(model, ids, 60), itertools.count()
+    streamer.put = lambda _: next(steps) == 20 and model.lm_head.weight.share_memory_()
+    assert torch.equal(greedy(model, ids, 60, streamer=streamer), wanted)
+    assert model.last_backend.drafter == "4-bit copy" and model.lm_head.weight.is_shared()
+
+
 def test_drafts_stop_if_a_check_rounds_differently(checkpoint, monkeypatch, eager, said):
     ids, logits = tokens(1, 7).repeat(1, 3), Passes.logits
     wanted = turn(ours(checkpoint(ERNIE), drafts=False), ids, 30, DynamicCache())
@@ -214,7 +234,7 @@ def test_the_copy_is_small_private_and_goes_when_the_weights_change(checkpoint, 
 
     def made():
         greedy(model, tokens(1, 5), 40)
-        return weakref.ref(copy_of(model).rough_head)
+        return weakref.ref(copy_of(model).copies[-1].words)
 
     changes = [
         lambda: (model.model.layers[1].mlp.up_proj.weight.mul_(1.1), greedy(model, tokens(1, 5), 1)),
@@ -223,8 +243,8 @@ def test_the_copy_is_small_private_and_goes_when_the_weights_change(checkpoint, 
         lambda: model.set_drafts(False),
     ]
     made()
-    held = sum(matrix.words.nbytes for matrix in (*copy_of(model).copies.values(), copy_of(model).rough_head))
-    assert held <= 0.3 * model.get_memory_footprint()
+    held = sum(matrix.words.nbytes for matrix in copy_of(model).by_address.values())
+    assert 0 < held <= 0.3 * model.get_memory_footprint()
     assert len(pickle.dumps(model)) < size + held / 10 and list(model.state_dict()) == names
     for change in changes:
         head = made()

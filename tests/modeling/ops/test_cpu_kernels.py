@@ -14,7 +14,8 @@ from tiny import MOE, greedy, ours, tokens
 
 from exaone_ernie.modeling.ops.cpu import ops as cpu_ops
 from exaone_ernie.modeling.ops.cpu.ops import CpuOps
-from exaone_ernie.modeling.ops.cpu.rough import RoughMatrix, RoughOps
+from exaone_ernie.modeling.ops.cpu.rough import RoughOps, blank_copies
+from exaone_ernie.modeling.ops.cpu.shortlist import shortlist
 from exaone_ernie.modeling.ops.spans import Spans
 from exaone_ernie.modeling.ops.weights import Matrix
 
@@ -76,21 +77,35 @@ def test_a_rough_product_is_exact_where_the_levels_can_hold_its_operands(rows, g
     weight = (levels * 2.0 ** torch.randint(-3, 3, (rows, groups, 1), generator=draw)).flatten(1).bfloat16()
     x = torch.randint(-127, 128, (1, groups * 32), generator=draw).bfloat16()
     x[:, ::32] = 127
-    got = RoughOps({}).product(x, [RoughMatrix(weight, bits)] * 2, torch.float32)
-    torch.testing.assert_close(got, (x.float() @ weight.float().T).repeat(1, 2), atol=0.01, rtol=0)
+    weights, copies = (weight, -weight), blank_copies([(*weight.shape, bits)] * 2)
+    for copy, source in zip(copies, weights):
+        copy.fill(source)
+    got = RoughOps({}).product(x, copies, torch.float32)
+    torch.testing.assert_close(got, x.float() @ torch.cat(weights).float().T, atol=0.01, rtol=0)
+
+
+@given(st.integers(1, 300), st.integers(1, 70), st.sampled_from([0, 0.5, 1]), st.integers(0, 99))
+def test_a_shortlist_holds_the_best_rough_scores_and_their_exact_ones(rows, count, share_of_nan, seed):
+    trial = op_cases.Trial(None, torch.bfloat16, seed)
+    head, hidden, rough = trial.matrix(rows, 70), trial.tensor(1, 70), trial.tensor(1, rows)
+    rough[:, : int(share_of_nan * rows)] = torch.nan
+    ids, scores = shortlist(rough, head, hidden, count)
+    best = rough[~rough.isnan()].sort(descending=True).values[:count]
+    assert len(ids) == min(count, rows) and torch.equal(rough[0, ids[: len(best)]], best)
+    torch.testing.assert_close(scores, hidden.float() @ head.data[ids].float().T)
 
 
 ROUGH_SCRIPT = """
-import sys, types, torch
+import sys, torch
 from exaone_ernie.modeling.ops.cpu import rough
 rough.HAS_AVX2 = False
-x, weight = torch.randn(1, 64), torch.randn(99, 64)
+x, weight, copies = torch.randn(1, 64), torch.randn(99, 64), rough.blank_copies([(99, 64, 4)])
 if rough.HAS_VNNI:  # only compiled, because this processor may lack it
-    stub = types.SimpleNamespace(rows=8, columns=64, bits=4, words=torch.empty(0))
-    rough.RoughOps({}, recording=True).product(x, [stub], torch.float32)
+    rough.RoughOps({}, recording=True).product(x, copies, torch.float32)
     ((function, _),) = rough.rough_product.compiled.values()
     sys.exit("vpdpbusd" not in function._library.get_asm_str())
-got = rough.RoughOps({}).product(x, [rough.RoughMatrix(weight)], torch.float32)
+copies[0].fill(weight)
+got = rough.RoughOps({}).product(x, copies, torch.float32)
 sys.exit(bool((got - x @ weight.T).norm() > 0.12 * got.norm()))
 """
 
