@@ -1,7 +1,7 @@
 """A rough copy of a model's matrices, for drafts only, and the integer kernels that read it.
 
-Rows lie in panels of eight, one in each vector lane. For every group of 32 columns a panel has its
-levels, four columns to a word and several words to a byte, and then eight bfloat16 scales.
+Rows lie in panels, one row in each vector lane. For every group of 32 columns a panel has its
+levels, four columns to a word and several words to a byte, and then a bfloat16 scale for each row.
 """
 
 from collections.abc import Sequence
@@ -23,12 +23,15 @@ from .matmul import COLUMN, DATA, count_tickets, locate
 from .ops import CpuOps
 from .simd import (
     F32,
+    FLOATS,
     HAS_AVX2,
     HAS_VNNI,
     I8,
     I16,
     I32,
     I64,
+    LANES,
+    WORDS,
     Builder,
     Kinds,
     at,
@@ -41,36 +44,35 @@ from .simd import (
     store,
 )
 
-PANEL, GROUP, STREAMS = 8, 32, 4
+PANEL, GROUP, STREAMS = LANES, 32, 4
 TILE_ROWS = PANEL * STREAMS
 MOST_ROWS = 512  # that a thread takes at a time
 # For each group of an input: eight words of bytes, its scale, and what the levels' offset adds.
 INPUT_WORDS = 10
-PREFETCH_WORDS = 96
-BYTES, SHORTS = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
-INTS, SINGLES = ir.VectorType(I32, PANEL), ir.VectorType(F32, PANEL)
+PREFETCH_WORDS = 12 * PANEL
+SCALE_WORDS = PANEL // 2
+BYTES, SHORTS = ir.VectorType(I8, 4 * PANEL), ir.VectorType(I16, 2 * PANEL)
 
 
 def _byte_dots(b: Builder, pairs: list[tuple[ir.Value, ir.Value]]) -> ir.Value:
     """In each lane, the sum of the products of unsigned levels with signed inputs."""
     if HAS_VNNI:
-        total = INTS(None)
-        for levels, inputs in pairs:
-            total = b.intrinsic("llvm.x86.avx512.vpdpbusd.256", INTS, total, levels, inputs)
-        return total
-    if HAS_AVX2:
-        total = SHORTS(None)  # 16 products of at most 15 by 127 cannot overflow it
+        total = WORDS(None)
         for pair in pairs:
-            operands = (b.bitcast(words, BYTES) for words in pair)
-            total = b.add(total, b.intrinsic("llvm.x86.avx2.pmadd.ub.sw", SHORTS, *operands))
-        return b.intrinsic("llvm.x86.avx2.pmadd.wd", INTS, total, SHORTS(1))
-    wide = ir.VectorType(I16, 32)
-    total = wide(None)
-    for levels, inputs in pairs:
-        left, right = b.zext(b.bitcast(levels, BYTES), wide), b.sext(b.bitcast(inputs, BYTES), wide)
-        total = b.add(total, b.mul(left, right))
-    first, second, third, fourth = (b.sext(b.pick(total, range(i, 32, 4)), INTS) for i in range(4))
-    return b.add(b.add(first, second), b.add(third, fourth))
+            total = b.intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, *pair)
+        return total
+    total = SHORTS(None)  # 16 products of at most 15 by 127 cannot overflow it
+    for pair in pairs:
+        levels, inputs = (b.bitcast(words, BYTES) for words in pair)
+        if HAS_AVX2:
+            name = "llvm.x86.avx2.pmadd.ub.sw" if LANES == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+            dots = b.intrinsic(name, SHORTS, levels, inputs)
+        else:
+            wide = ir.VectorType(I16, 4 * LANES)
+            products = b.mul(b.zext(levels, wide), b.sext(inputs, wide))
+            dots = b.add(*(b.pick(products, range(i, 4 * LANES, 2)) for i in range(2)))
+        total = b.add(total, dots)
+    return b.short_dots([(total, SHORTS(1))])
 
 
 @primitive(lambda *_: types.void)
@@ -79,22 +81,23 @@ def rough_tile(b: Builder, kinds: Kinds, _: ir.Value, *values: ir.Value) -> None
     data, apart, groups, inputs, out, out_apart = values
     bits = kinds[0].literal_value
     fields, level_words = 8 // bits, PANEL * bits
-    mask = INTS(((1 << bits) - 1) * 0x01010101)
-    sums = [cgutils.alloca_once_value(b.ir, SINGLES(None)) for _ in range(STREAMS)]
+    block_words = level_words + SCALE_WORDS
+    mask = WORDS(((1 << bits) - 1) * 0x01010101)
+    sums = [cgutils.alloca_once_value(b.ir, FLOATS(None)) for _ in range(STREAMS)]
     with cgutils.for_range(b.ir, groups) as loop:
         group = b.at(inputs, b.mul(loop.index, I64(INPUT_WORDS)))
         words = [b.splat(b.load(b.at(group, i)), PANEL) for i in range(INPUT_WORDS)]
-        input_scale, offset = (b.bitcast(word, SINGLES) for word in words[8:])
+        input_scale, offset = (b.bitcast(word, FLOATS) for word in words[8:])
         for stream, total in enumerate(sums):
-            start = b.add(b.mul(apart, I64(stream)), b.mul(loop.index, I64(level_words + 4)))
+            start = b.add(b.mul(apart, I64(stream)), b.mul(loop.index, I64(block_words)))
             block = b.at(data, start)
-            for line in range(0, level_words + 4, 16):
+            for line in range(0, block_words, 16):
                 b.prefetch(b.at(block, PREFETCH_WORDS + line), read_once=True)
             stored = [b.read(b.at(block, PANEL * i), PANEL) for i in range(bits)]
             levels = [
-                b.and_(b.lshr(s, INTS(bits * f)), mask) for s in stored for f in range(fields)
+                b.and_(b.lshr(s, WORDS(bits * f)), mask) for s in stored for f in range(fields)
             ]
-            dots = b.sitofp(_byte_dots(b, list(zip(levels, words))), SINGLES)
+            dots = b.sitofp(_byte_dots(b, list(zip(levels, words))), FLOATS)
             scales = b.read(b.bitcast(b.at(block, level_words), I16.as_pointer()), PANEL)
             product = b.fadd(b.fmul(dots, input_scale), offset)
             b.store(b.fadd(b.fmul(product, b.widen(scales, BFLOAT16)), b.load(total)), total)
@@ -113,7 +116,7 @@ def round_group(b: Builder, kinds: Kinds, x: ir.Value, out: ir.Value) -> ir.Valu
     scale = b.fadd(b.fmul(peak, F32(1 / 127)), F32(1e-30))
     scaled = b.fmul(values, b.splat(b.fdiv(F32(1), scale), GROUP))
     levels = b.fptosi(b.intrinsic("llvm.rint.v32f32", floats, scaled), ints)
-    b.write(out, b.trunc(levels, BYTES))
+    b.write(out, b.trunc(levels, ir.VectorType(I8, GROUP)))
     total = b.sitofp(b.intrinsic("llvm.vector.reduce.add.v32i32", I32, levels), F32)
     return cgutils.pack_array(b.ir, [scale, total])
 
@@ -138,7 +141,7 @@ def narrow(begin: int, end: int, arguments: Pointer) -> None:
 def rough_product(begin: int, end: int, arguments: Pointer) -> None:
     counter, workers, jobs, job_count, step, inputs, groups, out, bits = arguments[0]
     tickets, sums = count_tickets(jobs, job_count, step), scratch(MOST_ROWS)
-    panel_words = groups * (PANEL * bits + 4)
+    panel_words = groups * (PANEL * bits + SCALE_WORDS)
     for _ in range(begin, end):
         while True:
             ticket = next_ticket(counter, tickets, workers)
@@ -188,7 +191,7 @@ def roughen(begin: int, end: int, arguments: Pointer) -> None:
                     best, most = inverse, explained
             scale, _ = _fit(weights, best, bits, levels)
 
-            block = (row // PANEL * groups + group) * (PANEL * bits + 4)
+            block = (row // PANEL * groups + group) * (PANEL * bits + SCALE_WORDS)
             store(halves, 2 * (block + PANEL * bits) + row % PANEL, scale)
             for vector in range(bits):
                 word = 0
@@ -217,7 +220,7 @@ class RoughMatrix(NamedTuple):
 def blank_copies(sizes: Sequence[tuple[int, int, int]]) -> list[RoughMatrix]:
     """One for each (rows, columns, bits), in one block: for that NumPy asks for huge pages."""
     shapes = [
-        (-(-rows // TILE_ROWS) * STREAMS, columns // GROUP, PANEL * bits + 4)
+        (-(-rows // TILE_ROWS) * STREAMS, columns // GROUP, PANEL * bits + SCALE_WORDS)
         for rows, columns, bits in sizes
     ]
     counts = list(map(prod, shapes))

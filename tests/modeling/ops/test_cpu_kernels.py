@@ -95,15 +95,16 @@ def test_a_shortlist_holds_the_best_rough_scores_and_their_exact_ones(rows, coun
     torch.testing.assert_close(scores, hidden.float() @ head.data[ids].float().T)
 
 
+AVX512 = ",+avx512f,+avx512bw,+avx512vl"
 ROUGH_SCRIPT = """
 import sys, torch
-from exaone_ernie.modeling.ops.cpu import rough
-rough.HAS_AVX2 = False
+from exaone_ernie.modeling.ops.cpu import rough, simd
+rough.HAS_AVX2 = simd.HAS_AVX2 = rough.LANES > 8
 x, weight, copies = torch.randn(1, 64), torch.randn(99, 64), rough.blank_copies([(99, 64, 4)])
-if rough.HAS_VNNI:  # only compiled, because this processor may lack it
+if rough.HAS_VNNI or rough.LANES > 8:  # only compiled, because this processor may lack it
     rough.RoughOps({}, recording=True).product(x, copies, torch.float32)
     ((function, _),) = rough.rough_product.compiled.values()
-    sys.exit("vpdpbusd" not in function._library.get_asm_str())
+    sys.exit(("vpdpbusd" if rough.HAS_VNNI else "vpmaddubsw") not in function._library.get_asm_str())
 copies[0].fill(weight)
 got = rough.RoughOps({}).product(x, copies, torch.float32)
 sys.exit(bool((got - x @ weight.T).norm() > 0.12 * got.norm()))
@@ -111,8 +112,8 @@ sys.exit(bool((got - x @ weight.T).norm() > 0.12 * got.norm()))
 
 
 @pytest.mark.skipif(torch.cpu.get_capabilities().get("avx2") is not True, reason="emulates other x86 processors")
-@pytest.mark.parametrize("extra", ["", ",+avxvnni", ",+avx512f,+avx512bw,+avx512vl,+avx512vnni"])
-def test_the_portable_rough_kernel_runs_and_those_for_vnni_compile(tmp_path, extra):
+@pytest.mark.parametrize("extra", ["", ",+avxvnni", AVX512, f"{AVX512},+avx512vnni"])
+def test_the_portable_rough_kernel_runs_and_those_for_other_processors_compile(tmp_path, extra):
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"+sse2,+avx,+avx2,+fma,+f16c{extra}"}
     environment = os.environ | features | {"NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", ROUGH_SCRIPT], env=environment, check=True)
