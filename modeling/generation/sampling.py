@@ -13,6 +13,52 @@ from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from ..ops.plain import CAPTURE_LOCK
 
+# Below so many scores, it does not pay to leave some out before sorting.
+MANY = 4096
+EPSILON = torch.finfo(torch.float32).eps
+Cut = tuple[np.ndarray, int]  # the highest scores, ascending, and how many of them top-p removes
+
+
+def _best(row: np.ndarray, count: int) -> np.ndarray:
+    """The tokens with the `count` highest scores, and all that tie with the last."""
+
+    def among_best(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+        place = -min(count, len(rivals))
+        return np.flatnonzero(~(scores < np.partition(rivals, place)[place]))
+
+    width = 16 * count
+    if len(row) < max(MANY, 2 * width):
+        return among_best(row, row)
+    # Any of the scores give a floor, and the peaks of columns give a high one.
+    ids = among_best(row, row[: len(row) // width * width].reshape(-1, width).max(0))
+    return ids[among_best(row[ids], row[ids])]
+
+
+def _exact_cut(scores: np.ndarray, rule: TopPLogitsWarper) -> Cut:
+    ascending = np.sort(scores)  # NumPy sorts values several times faster than torch
+    shares = torch.from_numpy(ascending).softmax(-1).cumsum(-1).numpy()
+    removed = int(shares.searchsorted(np.float32(1 - rule.top_p), "right"))
+    return ascending, max(min(removed, len(scores) - rule.min_tokens_to_keep), 0)
+
+
+def _clear_cut(scores: np.ndarray, rule: TopPLogitsWarper) -> Cut | None:
+    """The same from the likely tokens alone, if they are few and no rounding could move the cut."""
+    if len(scores) < MANY or rule.top_p == 1:
+        return None
+    weights = (torch.from_numpy(scores) - float(scores.max())).exp_().numpy()
+    total = weights.sum(dtype=np.float64)
+    limit = (1 - rule.top_p) * total
+    likely = np.flatnonzero(weights > limit / (2 * len(scores)))  # the rest weigh half of it
+    if len(likely) > len(scores) // 8:
+        return None
+    likely = likely[scores[likely].argsort()]
+    sums = weights[likely].cumsum(dtype=np.float64)
+    sums += total - weights[likely].sum(dtype=np.float64)
+    doubt = limit * EPSILON * len(scores) / 8  # the most that stock's float32 sums can be off
+    removed, most = sums.searchsorted([limit - doubt, limit + doubt])
+    is_clear = removed == most and len(likely) - removed >= rule.min_tokens_to_keep
+    return (scores[likely], int(removed)) if is_clear else None
+
 
 class Cuts(NamedTuple):
     """Top-k and then top-p, if they are the last of the processors."""
@@ -23,17 +69,11 @@ class Cuts(NamedTuple):
     def survivors(self, row: np.ndarray) -> tuple[np.ndarray, float | None]:
         """The tokens that stay, with all that tie with the last; and its score, if stock would keep
         only some of those."""
-        ids, scores = None, row
-        if self.top_k is not None:
-            place = -min(self.top_k.top_k, len(row))
-            ids = np.flatnonzero(~(row < np.partition(row, place)[place]))
-            scores = row[ids]
+        ids = None if self.top_k is None else _best(row, self.top_k.top_k)
+        scores = row if ids is None else row[ids]
         if self.top_p is None:
             return np.arange(len(row)) if ids is None else ids, None
-        ascending = np.sort(scores)  # NumPy sorts values ten times faster than torch
-        shares = torch.from_numpy(ascending).softmax(-1).cumsum(-1).numpy()
-        removed = int(shares.searchsorted(np.float32(1 - self.top_p.top_p), "right"))
-        removed = max(min(removed, len(scores) - self.top_p.min_tokens_to_keep), 0)
+        ascending, removed = _clear_cut(scores, self.top_p) or _exact_cut(scores, self.top_p)
         lowest = ascending[removed]
         kept = np.flatnonzero(~(scores < lowest))
         tie = float(lowest) if removed and ascending[removed - 1] == lowest else None

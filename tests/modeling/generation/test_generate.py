@@ -87,10 +87,7 @@ def test_scores_and_logits_equal_stocks(checkpoint, name):
     assert_exact(torch.stack(got.scores + got.logits), torch.stack(wanted.scores + wanted.logits))
 
 
-@given(st.integers(0, 99), st.none() | st.floats(0, 0.999), st.none() | st.integers(1, 1200), st.integers(1, 4))
-def test_top_k_and_top_p_keep_and_draw_what_stock_does_among_ties(seed, top_p, top_k, least):
-    scores = (torch.randn(9, 999, generator=torch.Generator().manual_seed(seed)) * 2).round()
-    scores[1, :500] = -torch.inf
+def assert_stocks_choice(scores, seed, top_p, top_k, least):
     cuts = (TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p)
     warpers = LogitsProcessorList(kind(cut, min_tokens_to_keep=least) for kind, cut in cuts if cut is not None)
     torch.manual_seed(seed)
@@ -98,6 +95,40 @@ def test_top_k_and_top_p_keep_and_draw_what_stock_does_among_ties(seed, top_p, t
     torch.manual_seed(seed)
     assert torch.equal(drawn, torch.multinomial(warpers(None, scores).softmax(-1), 1)[:, 0])
     assert torch.equal(kept, warpers(None, scores))
+
+
+@given(st.integers(0, 99), st.none() | st.floats(0, 0.999), st.none() | st.integers(1, 1200), st.integers(1, 4))
+def test_top_k_and_top_p_keep_and_draw_what_stock_does_among_ties(seed, top_p, top_k, least):
+    scores = (torch.randn(9, 999, generator=torch.Generator().manual_seed(seed)) * 2).round()
+    scores[1, :500] = -torch.inf
+    assert_stocks_choice(scores, seed, top_p, top_k, least)
+
+
+@given(st.integers(0, 99), st.none() | st.floats(0, 1), st.sampled_from([None, None, 1, 50, 5000]), st.integers(1, 4))
+def test_top_k_and_top_p_keep_and_draw_what_stock_does_in_a_real_vocabulary(seed, top_p, top_k, least):
+    spreads = torch.tensor([0.1, 3, 4, 4, 4, 6, 40])[:, None]
+    scores = (torch.randn(7, 20011, generator=torch.Generator().manual_seed(seed)) * spreads).bfloat16().float()
+    scores[2, :-30], scores[3], scores[4, -1] = -torch.inf, scores[3].round(), 18
+    assert_stocks_choice(scores, seed, top_p, top_k, least)
+
+
+def test_top_p_sorts_the_whole_vocabulary_only_where_rounding_decides(monkeypatch):
+    scores = torch.randn(1, 20011, generator=torch.Generator().manual_seed(0)) * 4
+    shares = scores[0].sort().values.softmax(-1).cumsum(-1)[-40:-1].double()
+    for share in shares.tolist():
+        assert_stocks_choice(scores, 0, 1 - share, None, 1)
+    monkeypatch.delattr(sampling, "_exact_cut")
+    for share in ((shares[1:] + shares[:-1]) / 2).tolist():
+        assert_stocks_choice(scores, 0, 1 - share, None, 1)
+
+
+@pytest.mark.parametrize("cut", [TopKLogitsWarper(50), TopPLogitsWarper(0.9)], ids=["top-k", "top-p"])
+@pytest.mark.parametrize("place", [7, -1])
+def test_one_nan_in_a_real_vocabulary_is_refused(cut, place):
+    scores = torch.randn(1, 20011, generator=torch.Generator().manual_seed(0)) * 4
+    scores[0, place] = torch.nan
+    with pytest.raises(RuntimeError, match="NaN"):
+        sampling.Chooser([cut], True, False)(None, scores)
 
 
 def test_a_seed_gives_stocks_sample_from_logits_full_of_ties(checkpoint):
