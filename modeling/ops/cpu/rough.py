@@ -16,7 +16,7 @@ from numba import float32, int32, types
 from numba.core import cgutils
 from torch import Tensor
 
-from ..shapes import check_rows
+from ..shapes import check_rows, expect
 from ..weights import Matrix
 from .launch import BFLOAT16, Constant, Kernel, Pointer, helper
 from .matmul import COLUMN, DATA, count_tickets, locate
@@ -210,6 +210,7 @@ class RoughMatrix(NamedTuple):
 
     def fill(self, matrix: Tensor, centre: Tensor | None = None) -> None:
         """With `centre`, all products are off by one amount, which no choice of token notices."""
+        expect(matrix, (self.rows, self.columns), matrix)
         if centre is None:
             centre = torch.zeros(self.columns, dtype=torch.float32, device="cpu")
         panels, groups, _ = self.words.shape

@@ -119,6 +119,11 @@ def test_the_portable_rough_kernel_runs_and_those_for_other_processors_compile(t
     subprocess.run([sys.executable, "-c", ROUGH_SCRIPT], env=environment, check=True)
 
 
+def test_a_rough_copy_refuses_a_matrix_of_another_shape():
+    with pytest.raises(ValueError, match="shape"):
+        blank_copies([(99, 64, 4)])[0].fill(torch.ones(98, 64))
+
+
 def test_tensors_that_do_not_fit_are_refused():
     x, weight, ops = torch.ones(2, 8), torch.ones(4, 8), CpuOps()
     for inputs, matrix in [
