@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from .launch import Kernel, Pointer, helper
-from .simd import LANES, at, next_ticket, pointer_to, scratch, store
+from .simd import IS_ZEN_5, LANES, at, next_ticket, pointer_to, scratch, store
 from .tiles import MATMUL_TOKENS, ROWS, dot_tile
 
 # A job is one matrix and its tokens. `FIRST` is the first of them, `COLUMN` where the product
@@ -11,10 +11,18 @@ from .tiles import MATMUL_TOKENS, ROWS, dot_tile
 DATA, SCALES, HEIGHT, FIRST, COUNT, COLUMN = range(6)
 JOB = 6
 # A thread takes up to this many rows at a time, and meets them with this many tokens.
-ROW_BLOCK, TOKEN_BLOCK = 512, 32
-PREFETCH_BYTES = 1024
+ROW_BLOCK, TOKEN_BLOCK = 2048 if IS_ZEN_5 else 512, 32
+# Several runs of rows for each thread even out cores that differ. Zen 5 loses more by starting one.
+RUNS_EACH = 1 if IS_ZEN_5 else 2
+PREFETCH_BYTES = 1536 if IS_ZEN_5 else 1024
 SUMS, ODD_TOKENS = ROW_BLOCK * TOKEN_BLOCK, MATMUL_TOKENS - 1
 Rows: TypeAlias = tuple[Pointer, Pointer, Pointer, Pointer]
+
+
+def run_length(rows: int, workers: int, unit: int) -> int:
+    """How many of a matrix's rows a thread takes at a time: a multiple of `unit`."""
+    units = -(-rows // (RUNS_EACH * workers * unit))
+    return min(max(units, 1) * unit, ROW_BLOCK)
 
 
 @helper

@@ -17,7 +17,7 @@ from .adapters import project_down, project_up
 from .attention import MAX_HEAD_SIZE, QUERIES, attend, merge
 from .kernels import ADJACENT, HALVES, UNROTATED, add_norm, norm_add, rotate_store, silu_product
 from .launch import Constant, Kernel
-from .matmul import JOB, ROW_BLOCK, TOKEN_BLOCK, matmul, split
+from .matmul import JOB, TOKEN_BLOCK, matmul, run_length, split
 from .packed import Chunks, packed_matmul, round_inputs, unpack
 from .packed_panels import (
     BLOCK,
@@ -248,10 +248,9 @@ class CpuOps(Ops):
     ) -> None:
         """Run `jobs`, whose matrices all have the format of `like`, for about `tokens` each."""
         workers, depth = torch.get_num_threads(), like.data.shape[1]
-        # Long runs of rows stream best, but each thread needs a few, and many tokens need them to
-        # stay in cache.
-        most_rows = ROW_BLOCK if len(x) <= TOKEN_BLOCK else 128
-        step = min(max(like.rows // (2 * workers), 32), most_rows) // 32 * 32
+        step = run_length(like.rows, workers, 32)
+        if len(x) > TOKEN_BLOCK:  # the rows must stay in cache for the next tokens
+            step = min(step, 128)
         common = workers, 1, self.counter, workers, jobs, job_count, step, like.data
         sizes = depth, out, out.shape[1]
         if like.scales is None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..shapes import check_rows, expect
 from ..weights import Matrix
 from .launch import BFLOAT16, Constant, Kernel, Pointer, helper
-from .matmul import COLUMN, DATA, count_tickets, locate
+from .matmul import COLUMN, DATA, ROW_BLOCK, count_tickets, locate, run_length
 from .ops import CpuOps
 from .simd import (
     F32,
@@ -30,6 +30,7 @@ from .simd import (
     I16,
     I32,
     I64,
+    IS_ZEN_5,
     LANES,
     WORDS,
     Builder,
@@ -44,12 +45,12 @@ from .simd import (
     store,
 )
 
-PANEL, GROUP, STREAMS = LANES, 32, 4
+PANEL, GROUP = LANES, 32
+# So many panels are read side by side, and each is fetched so far ahead.
+STREAMS, PREFETCH_WORDS = (1, 2048) if IS_ZEN_5 else (4, 12 * PANEL)
 TILE_ROWS = PANEL * STREAMS
-MOST_ROWS = 512  # that a thread takes at a time
 # For each group of an input: eight words of bytes, its scale, and what the levels' offset adds.
 INPUT_WORDS = 10
-PREFETCH_WORDS = 12 * PANEL
 SCALE_WORDS = PANEL // 2
 BYTES, SHORTS = ir.VectorType(I8, 4 * PANEL), ir.VectorType(I16, 2 * PANEL)
 
@@ -140,7 +141,7 @@ def narrow(begin: int, end: int, arguments: Pointer) -> None:
 @Kernel
 def rough_product(begin: int, end: int, arguments: Pointer) -> None:
     counter, workers, jobs, job_count, step, inputs, groups, out, bits = arguments[0]
-    tickets, sums = count_tickets(jobs, job_count, step), scratch(MOST_ROWS)
+    tickets, sums = count_tickets(jobs, job_count, step), scratch(ROW_BLOCK)
     panel_words = groups * (PANEL * bits + SCALE_WORDS)
     for _ in range(begin, end):
         while True:
@@ -257,9 +258,9 @@ class RoughOps(CpuOps):
         for copy, column in zip(copies, columns):
             jobs += copy.words.data_ptr(), 0, copy.rows, 0, 1, column
         out, workers = self.empty(1, columns[-1], dtype=dtype), torch.get_num_threads()
-        share = -(-copies[0].rows // (2 * workers * TILE_ROWS)) * TILE_ROWS
+        step = run_length(copies[0].rows, workers, TILE_ROWS)
         self.launch(
             rough_product, workers, 1, self.counter, workers, self.recorder.constant(jobs),
-            len(copies), min(share, MOST_ROWS), inputs, groups, out, bits,
+            len(copies), step, inputs, groups, out, bits,
         )  # fmt: skip
         return out

@@ -26,6 +26,7 @@ HAS_VNNI = "+avxvnni" in FEATURES or {"+avx512vnni", "+avx512vl"} <= set(FEATURE
 HAS_AVX2 = "+avx2" in FEATURES
 IS_AMD = "+sse4a" in FEATURES
 IS_ZEN_4 = IS_AMD and HAS_BF16_DOT and "+avxvnni" not in FEATURES
+IS_ZEN_5 = IS_AMD and HAS_BF16_DOT and not IS_ZEN_4
 # Where a prefetch puts a line, as LLVM numbers it.
 L1_ONLY, L2, EVERY_LEVEL = 0, 2, 3
 I8, I16, I32, I64, F32 = (
