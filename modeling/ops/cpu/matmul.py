@@ -71,10 +71,11 @@ def _multiply(
     """Each pass fetches its share of the next rows, so that memory works while we multiply."""
     passes, done = -(-tokens // MATMUL_TOKENS), 0
     pace, share = -(-64 // passes), row_bytes // passes
+    next_rows = max(row_bytes, 2 * PREFETCH_BYTES)
     for index in range(passes):
         count = -(-(tokens - done) // (passes - index))  # even passes: one token is a poor one
         inputs, tile = at(x, done * depth), at(sums, done * ROW_BLOCK)
-        ahead = row_bytes + index * share if passes > 1 else PREFETCH_BYTES
+        ahead = next_rows + index * share if passes > 1 else PREFETCH_BYTES
         if count == MATMUL_TOKENS:
             dot_tile(MATMUL_TOKENS, rows, inputs, depth, tile, ROW_BLOCK, ahead, pace)
         elif count == 1:
