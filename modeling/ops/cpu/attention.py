@@ -128,10 +128,15 @@ def attend(begin: int, end: int, arguments: Pointer) -> None:
                     low = min(max(own + 1 - window, 0), high)
                     state, total = at(states, 2 * row), at(sums, row * padded)
                     _weigh(at(scores, row * KEYS), low, high, block, scale, state, total, padded)
+                key += block
+                # These values are in the cache by now, so memory is free to send the next keys.
+                ahead = mixed = at(values, origin)
+                if key < newest:
+                    slot = slot_of(at(starts, span * pages), page, key)
+                    ahead = at(keys, slot * slot_stride + head * head_stride)
                 for row in range(0, rows, ROWS):
                     weights, total = at(scores, row * KEYS), at(sums, row * padded)
-                    mix_tile(size, weights, KEYS, at(values, origin), slot_stride, block, total)
-                key += block
+                    mix_tile(size, weights, KEYS, mixed, slot_stride, block, total, ahead)
 
             for row in range(count):
                 pair = first + row

@@ -139,10 +139,11 @@ def mix_tile(
 ) -> None:
     """out[r] += weights[r] @ values for ROWS rows.
 
-    A row of `out` is `size`, a constant, rounded up to LANES.
+    A row of `out` is `size`, a constant, rounded up to LANES. Meanwhile prefetches from `ahead`,
+    which is laid out like `values`.
     """
-    value_stride, count, out = rest
-    size = kinds[0].literal_value
+    value_stride, count, out, ahead = rest
+    size, line = kinds[0].literal_value, 512 // kinds[3].dtype.bitwidth
     out_stride = -(-size // LANES) * LANES
     for first in range(0, size, TOKENS * LANES):
         offsets = range(first, min(first + TOKENS * LANES, size), LANES)
@@ -151,7 +152,10 @@ def mix_tile(
             [cgutils.alloca_once_value(b.ir, b.read(target)) for target in row] for row in targets
         ]
         with cgutils.for_range(b.ir, count) as loop:
-            value = b.at(values, b.mul(loop.index, value_stride))
+            value, later = (b.at(p, b.mul(loop.index, value_stride)) for p in (values, ahead))
+            for offset in offsets:
+                if offset % line == 0:
+                    b.prefetch(b.at(later, offset), read_once=False)
             stored = [
                 b.read(b.at(value, o), LANES, I64(size - o) if size - o < LANES else None)
                 for o in offsets
