@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tiny import MOE, greedy, ours, tokens
 
 from exaone_ernie.modeling.ops.cpu import ops as cpu_ops
+from exaone_ernie.modeling.ops.cpu.matmul import ROW_BLOCK
 from exaone_ernie.modeling.ops.cpu.ops import CpuOps
 from exaone_ernie.modeling.ops.cpu.rough import RoughOps, blank_copies
 from exaone_ernie.modeling.ops.cpu.shortlist import shortlist
@@ -49,6 +50,22 @@ def test_many_tokens_meet_packed_rows_in_several_panels(dtype):
             t.check(*rows)
 
     op_cases.run(case, CpuOps(), dtype, examples=16)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_more_rows_than_the_threads_take_at_once(threads, workers):
+    threads(workers)
+    t = op_cases.Trial(CpuOps(), torch.bfloat16, 0)
+    x, rows = t.tensor(32, 64), 7 * ROW_BLOCK + 5
+    plain, packed = t.matrix(rows, 64), t.matrix(rows, 64, 4, 32)
+    for matrix in (plain, packed):
+        for inputs in (x[:1], x[:16], x):
+            t.check(t.ops.linear(inputs, [matrix]), op_cases.PLAIN.linear(inputs.float(), [matrix]).to(x.dtype))
+
+    (copy,) = blank_copies([(rows, 64, 4)])
+    copy.fill(plain.data)
+    error = RoughOps({}).product(x[:1], [copy], torch.float32) - x[:1].float() @ plain.data.float().T
+    assert error.abs().max() < 0.5  # the products have a spread of 1
 
 
 def test_more_threads_than_heads_split_the_keys(threads):
