@@ -24,6 +24,7 @@ from exaone_ernie.modeling.private import CACHE
 from llama_peer import Llama, llama_for
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
+LONG_PROMPT = Path(__file__).parents[1].joinpath("LICENSE").read_text(encoding="utf-8") + "Explain this to a child."
 WARM_UP = "Explain why the sky is blue."
 TEMPERATURES = {"greedy": 0.0, "sampled": 0.7}
 # Without drafts the speed does not depend on the text, so a shorter stretch tells it.
@@ -127,6 +128,8 @@ def worst_cases(results: Results, work: Path, rounds: int) -> None:
     results.add("worst: batch 8", on_and_off(model, ids[:, -6:].repeat(8, 1), 12, 2 * rounds + 1))
     generate_until_the_copy_drafts(model, tokenizer)
     results.add("worst: 8 tokens, with the copy", on_and_off(model, ids, 8, 2 * rounds + 1))
+    ids = chat(tokenizer, LONG_PROMPT)
+    results.add(f"worst: after {ids.shape[1]} tokens", on_and_off(model, ids, NEW_TOKENS, rounds))
 
 
 @torch.no_grad()

@@ -113,6 +113,9 @@ def dot_tile(
                 start = b.add(b.mul(index, I64(chunk)), I64(part * LANES))
                 right = [b.bitcast(b.read(b.at(pointer, start)), FLOATS) for pointer in inputs]
                 for r, row in enumerate(rows):
+                    if part and r and tokens == MATMUL_TOKENS:  # the mask takes its register
+                        b.read_again()
+                        right[-1] = b.bitcast(b.read(b.at(inputs[-1], start)), FLOATS)
                     left = operands(row, row_kind, index, length)[part]
                     for t in range(tokens):
                         sums[t * ROWS + r] = multiply(left, right[t], sums[t * ROWS + r])
