@@ -6,10 +6,12 @@ none of these faults.
 """
 
 import ctypes
+import hashlib
 import struct
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, cast
 
@@ -59,6 +61,12 @@ def _compiled_for(argument: torch.Tensor | float) -> object:
     return argument if type(argument) is Constant else type(argument)
 
 
+@cache
+def _digest_of(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("[!.]*.py")))
+    return hashlib.sha256(sources).hexdigest()[:8]
+
+
 def native(body: Callable[..., None], signature: Signature) -> CFunc:
     try:
         return cfunc(signature, cache=True, **OPTIONS)(body)
@@ -83,6 +91,9 @@ class Kernel:
     `arguments[0]`."""
 
     def __init__(self, body: Callable[[int, int, Pointer], None]) -> None:
+        # Numba caches by name, and would miss a change in a file that the kernel imports from.
+        digest = _digest_of(Path(body.__code__.co_filename).parent)
+        body.__qualname__ = f"{body.__name__}_{digest}"
         self.body = body
         self.compiled: dict[tuple[object, ...], tuple[CFunc, struct.Struct]] = {}
         self.lock = threading.Lock()

@@ -206,3 +206,27 @@ def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
     gate_up, out = torch.tensor([[1.0, 3.0]]), torch.empty(1, 1)
     Kernel(silu_product.body).bind(1, 1, gate_up, out, 1)()
     torch.testing.assert_close(out[0, 0], 3 * torch.sigmoid(torch.tensor(1.0)))
+
+
+CACHED_KERNEL = """
+import torch
+from constants import NUMBER
+from exaone_ernie.modeling.ops.cpu.launch import Kernel
+
+@Kernel
+def write(begin, end, arguments):
+    arguments[0][0][0] = NUMBER
+
+write.bind(1, 1, out := torch.zeros(1))()
+((function, _),) = write.compiled.values()
+print(int(out), function.cache_hits)
+"""
+
+
+def test_a_cached_kernel_is_compiled_again_when_a_file_beside_it_changes(tmp_path):
+    def run(number):
+        (tmp_path / "constants.py").write_text(f"NUMBER = {number}")
+        return subprocess.check_output([sys.executable, "-B", tmp_path / "kernel.py"], text=True).strip()
+
+    (tmp_path / "kernel.py").write_text(CACHED_KERNEL)
+    assert [run(1), run(1), run(2)] == ["1 0", "1 1", "2 0"]
